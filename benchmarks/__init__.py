@@ -1,0 +1,1 @@
+"""Our costs beside our peers', measured in one run. docs/benchmarks.md has the method."""

@@ -1,0 +1,39 @@
+"""Timing and reporting that every suite shares."""
+
+import gc
+import random
+import time
+
+_PROSE = (
+    "the of and to in is that for it as with was on be by at this have from or one had not but "
+    'what all were when we there can an your which their said if do will each about "quoted" '
+    "streaming answer model token function return naïve café 東京 🙂 line\n"
+)
+WORDS = _PROSE.split(" ")
+
+
+def tokens(count, seed=0):
+    """Token-sized deltas, a few of them with quotes, line breaks or non-ASCII text."""
+    choose = random.Random(seed).choice
+    return [" " + choose(WORDS) for _ in range(count)]
+
+
+def cpu_costs(contenders, units, rounds=7):
+    """Return each function's least CPU time, in µs per unit, over interleaved rounds."""
+    best = dict.fromkeys(contenders, float("inf"))
+    for _ in range(rounds):
+        for name, work in contenders.items():
+            gc.collect()
+            start = time.process_time()
+            work()
+            best[name] = min(best[name], (time.process_time() - start) / units * 1e6)
+    return best
+
+
+def report(work, costs, unit="µs"):
+    """Print costs. The first is ours, and each other is also shown as a multiple of it."""
+    print(f"\n{work}")
+    ours = next(iter(costs.values()))
+    for position, (name, cost) in enumerate(costs.items()):
+        ratio = f"{cost / ours:7.1f}x" if position else ""
+        print(f"  {name:<44}{cost:10.2f} {unit}{ratio}", flush=True)

@@ -1,0 +1,101 @@
+"""Stream an LLM's turn from Flask, Django or a thread, and put it back together."""
+
+from essessey_sync.core.event import Event
+from essessey_sync.core.fanout import Broadcast, MultiSink
+from essessey_sync.core.memory import InMemorySink, SliceSource
+from essessey_sync.core.protocols import Sink, Source, pipe
+from essessey_sync.core.queue import EventQueue
+from essessey_sync.errors import (
+    CannotResume,
+    ConfigurationError,
+    EssesseyError,
+    EventsLost,
+    EventTooLarge,
+    HubClosed,
+    InvalidStreamEvent,
+    PartialDelivery,
+    ProtocolError,
+    PublicError,
+    ReadError,
+    SinkClosed,
+    SlowConsumer,
+    StoreUnavailable,
+    StreamClosedBeforeTerminal,
+    TooManyReaders,
+    TooManyTurns,
+    TransportError,
+    TurnCancelled,
+    TurnFailed,
+    TurnInProgress,
+    TurnNotFound,
+    TurnTooLarge,
+    Unavailable,
+    UnsupportedFormat,
+    UpstreamError,
+)
+from essessey_sync.turn.block import Block
+from essessey_sync.turn.parsed import (
+    AppEvent,
+    ErrorInfo,
+    Execution,
+    ParsedStream,
+    TimelineItem,
+    ToolCall,
+    Usage,
+)
+from essessey_sync.turn.publisher import Publisher
+from essessey_sync.turn.reassemble import reassemble
+from essessey_sync.turn.spawn import spawn
+from essessey_sync.turn.streamers import LineStreamer, TextStreamer, ThinkingStreamer
+
+__all__ = [
+    "AppEvent",
+    "Block",
+    "Broadcast",
+    "CannotResume",
+    "ConfigurationError",
+    "ErrorInfo",
+    "EssesseyError",
+    "Event",
+    "EventQueue",
+    "EventTooLarge",
+    "EventsLost",
+    "Execution",
+    "HubClosed",
+    "InMemorySink",
+    "InvalidStreamEvent",
+    "LineStreamer",
+    "MultiSink",
+    "ParsedStream",
+    "PartialDelivery",
+    "ProtocolError",
+    "PublicError",
+    "Publisher",
+    "ReadError",
+    "Sink",
+    "SinkClosed",
+    "SliceSource",
+    "SlowConsumer",
+    "Source",
+    "StoreUnavailable",
+    "StreamClosedBeforeTerminal",
+    "TextStreamer",
+    "ThinkingStreamer",
+    "TimelineItem",
+    "TooManyReaders",
+    "TooManyTurns",
+    "ToolCall",
+    "TransportError",
+    "TurnCancelled",
+    "TurnFailed",
+    "TurnInProgress",
+    "TurnNotFound",
+    "TurnTooLarge",
+    "Unavailable",
+    "UnsupportedFormat",
+    "UpstreamError",
+    "Usage",
+    "pipe",
+    "reassemble",
+    "spawn",
+]

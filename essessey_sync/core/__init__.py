@@ -1,0 +1,1 @@
+"""Events, and the sinks and sources that need no transport."""

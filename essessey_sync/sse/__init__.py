@@ -1,0 +1,16 @@
+"""Server-Sent Events: the only place that knows about `data:` lines."""
+
+from essessey_sync.sse.framing import SSESink, frame, frame_comment, frame_retry
+from essessey_sync.sse.parser import SSESource
+from essessey_sync.sse.response import HEADERS, Body, body
+
+__all__ = [
+    "HEADERS",
+    "Body",
+    "SSESink",
+    "SSESource",
+    "body",
+    "frame",
+    "frame_comment",
+    "frame_retry",
+]

@@ -1,0 +1,98 @@
+"""The writing end of one content block."""
+
+import re
+from typing import Any
+
+from essessey_sync.core.jsontext import encode, encode_plain, mend_surrogates
+from essessey_sync.core.protocols import Closing
+from essessey_sync.errors import ProtocolError
+from essessey_sync.turn import wire
+from essessey_sync.turn.block_state import BlockState
+from essessey_sync.turn.outbox import Outbox
+from essessey_sync.turn.wire import BLOCK_DELTA, MAX_DELTA_CHARS
+
+_has_surrogate = re.compile("[\ud800-\udfff]").search
+
+
+class Block(Closing):
+    """An open block, from `pub.open_block()` or `pub.open_tool_call()`. It is thread-safe."""
+
+    __slots__ = ("_half_pair", "_outbox", "_state", "_template")
+
+    def __init__(self, outbox: Outbox, state: BlockState) -> None:
+        self._outbox = outbox
+        self._state = state
+        self._template = state.delta_type and wire.delta_template(state.index, state.delta_type)
+        self._half_pair = ""  # A high surrogate that waits for the next chunk.
+
+    @property
+    def index(self) -> int:
+        return self._state.index
+
+    @property
+    def closed(self) -> bool:
+        return self._state.closed
+
+    def write(self, chunk: str) -> None:
+        """Publish more of the block's text, thinking, argument JSON or result."""
+        with self._outbox.lock:
+            self.write_locked(chunk)
+
+    def write_locked(self, chunk: str) -> None:
+        outbox, state, template = self._outbox, self._state, self._template
+        if outbox.cancelled or outbox.ended or state.closed or not template:
+            self._require_open()
+            raise ProtocolError(f"A {state.type!r} block has no content to write. Use delta().")
+        if type(chunk) is str and 0 < len(chunk) <= MAX_DELTA_CHARS and not self._half_pair:
+            if chunk.isascii():
+                outbox.send(BLOCK_DELTA, encode_plain(chunk).join(template))
+                state.parts.append(chunk)
+                return
+            if not _has_surrogate(chunk):
+                self._send(chunk)
+                return
+        if has_content(chunk):
+            text = self._half_pair + chunk
+            self._half_pair = text[-1] if "\ud800" <= text[-1] <= "\udbff" else ""
+            text = mend_surrogates(text.removesuffix(self._half_pair))
+            for start in range(0, len(text), MAX_DELTA_CHARS):
+                self._send(text[start : start + MAX_DELTA_CHARS])
+
+    def delta(self, delta: dict[str, Any]) -> None:
+        """Publish any delta, such as a `signature_delta` or a `citations_delta`."""
+        if not isinstance(delta, dict) or not isinstance(delta.get("type"), str):
+            raise ProtocolError("A delta is a dict with a string 'type'.")
+        with self._outbox.lock:
+            self._require_open()
+            if delta["type"] == self._state.delta_type:
+                fields = wire.DELTA_FIELDS[delta["type"]]
+                self.write_locked(next(filter(None, map(delta.get, fields)), ""))
+            else:
+                payload = wire.payload(BLOCK_DELTA, index=self.index, delta=delta)
+                self._outbox.record(BLOCK_DELTA, payload)
+
+    def close(self) -> None:
+        """End the block. Safe to repeat, and after the turn has ended."""
+        with self._outbox.lock:
+            if self._state.closed or self._outbox.ended:
+                return
+            if self._half_pair:
+                self._half_pair = ""
+                self._send("\ufffd")
+            self._outbox.record(wire.BLOCK_STOP, wire.payload(wire.BLOCK_STOP, index=self.index))
+
+    def _send(self, text: str) -> None:
+        self._outbox.send(BLOCK_DELTA, encode(text).join(self._template or ()))
+        self._state.parts.append(text)
+
+    def _require_open(self) -> None:
+        self._outbox.require_live()
+        if self._state.closed:
+            raise ProtocolError(f"Block {self.index} is closed.")
+
+
+def has_content(chunk: object) -> bool:
+    """False for `""`, and for the None that SDKs give as an empty delta."""
+    if chunk is not None and not isinstance(chunk, str):
+        raise TypeError(f"Expected text as str, and got {type(chunk).__name__}.")
+    return bool(chunk)

@@ -1,0 +1,104 @@
+"""One content block as it is put together."""
+
+from typing import Any
+
+import msgspec
+
+from essessey_sync.core.jsontext import encode
+from essessey_sync.turn import wire
+from essessey_sync.turn.parsed import ContentBlock, ToolCall
+
+_CONTENT_FIELDS = {"text": "text", "thinking": "thinking", "tool_result": "content"}
+_REQUIRED_FIELDS = {"tool_use": ("id", "name"), "tool_result": ("tool_use_id",)}
+
+
+class BlockState:
+    """Collects a block's deltas. Fragments are joined only when read, so the cost is linear."""
+
+    __slots__ = (
+        "_lists",
+        "_strings",
+        "closed",
+        "damaged",
+        "delta_type",
+        "index",
+        "parts",
+        "round_stop",
+        "start",
+        "starts_round",
+        "type",
+    )
+
+    def __init__(self, index: int, start: ContentBlock) -> None:
+        """Raises ValueError if `start` lacks what its type needs."""
+        for field in ("type", *_REQUIRED_FIELDS.get(str(start.get("type")), ())):
+            if not isinstance(start.get(field), str):
+                raise ValueError(f"A content block's {field!r} must be a string.")
+        self.index = index
+        self.start = start
+        self.type: str = start["type"]
+        self.delta_type = wire.content_delta_type(start)
+        self.parts: list[str] = []
+        self.closed = False
+        self.damaged = False  # A fragment that may have been this block's was skipped.
+        self.starts_round = False
+        self.round_stop: str | None = None  # Known once a later round has started.
+        self._strings: dict[str, list[str]] = {}
+        self._lists: dict[str, list[Any]] = {}
+        if self.type in _CONTENT_FIELDS and (carried := start.get(_CONTENT_FIELDS[self.type])):
+            self.parts.append(carried if isinstance(carried, str) else encode(carried).decode())
+
+    @property
+    def content(self) -> str:
+        """The text, thinking, argument JSON or result so far."""
+        if len(self.parts) > 1:
+            self.parts[:] = ["".join(self.parts)]
+        return self.parts[0] if self.parts else ""
+
+    @property
+    def arguments(self) -> str:
+        """A call's JSON text. One that ended with no fragment has the input of its start."""
+        if self.content.strip() or not (self.closed or self.start.get("input")) or self.damaged:
+            return self.content
+        return encode(self.start.get("input") or {}).decode()
+
+    @property
+    def tool_call(self) -> ToolCall:
+        arguments = self.arguments
+        return ToolCall(self.start["id"], self.start["name"], arguments, _parse(arguments))
+
+    def add_detail(self, delta: dict[str, Any]) -> None:
+        """Keep a delta that is not the block's content. Unknown text fields add up."""
+        if delta["type"] == "citations_delta":
+            self._lists.setdefault("citations", []).append(delta["citation"])
+        elif delta["type"] == "signature_delta":
+            self.start = {**self.start, "signature": delta["signature"]}
+        else:
+            for field, value in delta.items():
+                if field in ("type", *_REQUIRED_FIELDS.get(self.type, ())) or value is None:
+                    continue
+                if isinstance(value, str):
+                    self._strings.setdefault(field, []).append(value)
+                else:
+                    self.start = {**self.start, field: value}
+
+    def to_dict(self) -> ContentBlock:
+        block = dict(self.start)
+        for field, pieces in self._strings.items():
+            carried = block.get(field)
+            block[field] = (carried if isinstance(carried, str) else "") + "".join(pieces)
+        for field, items in self._lists.items():
+            carried = block.get(field)
+            block[field] = (carried if isinstance(carried, list) else []) + items
+        if self.type in _CONTENT_FIELDS:
+            block[_CONTENT_FIELDS[self.type]] = self.content
+        elif self.delta_type is not None:
+            block["input"] = _parse(self.arguments)
+        return block
+
+
+def _parse(arguments: str) -> Any:
+    try:
+        return msgspec.json.decode(arguments)
+    except (ValueError, RecursionError):
+        return None

@@ -1,0 +1,173 @@
+"""The one message type: a turn, or a round of it, put back together."""
+
+from typing import Any, Literal, Self
+
+import msgspec
+from msgspec import Struct
+
+from essessey_sync.errors import UnsupportedFormat
+
+Status = Literal["streaming", "completed", "cancelled", "failed", "truncated"]
+ContentBlock = dict[str, Any]
+
+FORMAT_VERSION = 1
+
+
+class Usage(Struct, frozen=True):
+    """Token counts. Input excludes both cache counts; output includes reasoning."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_input_tokens: int = 0
+    cache_creation_input_tokens: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        counts = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)
+        return Usage(*map(sum, counts))
+
+    def __bool__(self) -> bool:
+        return any(msgspec.structs.astuple(self))
+
+
+class ErrorInfo(Struct, frozen=True):
+    """Why a turn failed or was cut off."""
+
+    type: str
+    message: str
+
+
+class ToolCall(Struct, frozen=True):
+    """`arguments` is the raw JSON text, and `input` its value, or None if it does not parse."""
+
+    id: str
+    name: str
+    arguments: str
+    input: Any
+
+
+class Execution(Struct, frozen=True):
+    """A call and its whole result."""
+
+    call: ToolCall
+    result: str
+    is_error: bool = False
+
+
+class TimelineItem(Struct, frozen=True):
+    """Thinking or text in `text`, or a call with its result in `execution`."""
+
+    kind: Literal["thinking", "text", "execution"]
+    text: str = ""
+    execution: Execution | None = None
+
+
+class AppEvent(Struct, frozen=True):
+    """What the application sent with `pub.event(name, data)`."""
+
+    name: str
+    data: Any
+
+
+class ParsedStream(Struct, frozen=True, kw_only=True):
+    """A turn as of one moment. `blocks` are dicts in the shape of Anthropic's content blocks."""
+
+    stream_id: str = ""
+    message_id: str = ""
+    model: str = ""
+    status: Status = "streaming"
+    stop_reason: str | None = None
+    stop_sequence: str | None = None
+    usage: Usage | None = None
+    error: ErrorInfo | None = None
+    blocks: list[ContentBlock] = []
+    events: list[AppEvent] = []
+    skipped: int = 0
+
+    # What the blocks alone do not say. Every int is a position in `blocks`.
+    raw_arguments: list[str] = []  # One for each `tool_use` block.
+    runnable_blocks: list[int] = []
+    unfinished_blocks: list[int] = []
+    round_starts: list[int] = []  # Of every round but the first.
+
+    @property
+    def text(self) -> str:
+        return "".join(block["text"] for block in self.blocks if block["type"] == "text")
+
+    @property
+    def thinking(self) -> str:
+        return "".join(block["thinking"] for block in self.blocks if block["type"] == "thinking")
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return list(self._calls_by_position().values())
+
+    @property
+    def runnable_tool_calls(self) -> list[ToolCall]:
+        """The calls that are whole, valid, unanswered and from a round that ended in `tool_use`."""
+        calls = self._calls_by_position()
+        return [calls[position] for position in self.runnable_blocks]
+
+    @property
+    def executions(self) -> list[Execution]:
+        """The calls that have a result, in the order of the calls."""
+        return list(self._executions_by_position().values())
+
+    @property
+    def timeline(self) -> list[TimelineItem]:
+        """Thinking, text and executions, in the order that they started."""
+        executions = self._executions_by_position()
+        items = []
+        for position, block in enumerate(self.blocks):
+            kind = block["type"]
+            if position in executions:
+                items.append(TimelineItem("execution", execution=executions[position]))
+            elif kind in ("text", "thinking") and block[kind]:
+                items.append(TimelineItem(kind, block[kind]))
+        return items
+
+    @property
+    def rounds(self) -> list[list[ContentBlock]]:
+        """`blocks`, split where the model was asked again."""
+        edges = zip([0, *self.round_starts], [*self.round_starts, len(self.blocks)], strict=True)
+        return [self.blocks[start:stop] for start, stop in edges if start < stop]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return plain, versioned JSON to store."""
+        return {"version": FORMAT_VERSION, **msgspec.to_builtins(self)}
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> Self:
+        """Read back what `to_dict()` gave."""
+        if not isinstance(saved, dict) or "version" not in saved:
+            raise UnsupportedFormat("Expected a dict from to_dict(), which has a 'version' key.")
+        if saved["version"] != FORMAT_VERSION:
+            raise UnsupportedFormat(
+                f"The message was saved in format {saved['version']!r}, and this release reads "
+                f"format {FORMAT_VERSION}. Upgrade essessey_sync."
+            )
+        try:
+            return msgspec.convert(saved, cls)
+        except msgspec.ValidationError as error:
+            raise UnsupportedFormat(f"The saved message is damaged: {error}") from error
+
+    def _calls_by_position(self) -> dict[int, ToolCall]:
+        uses = (item for item in enumerate(self.blocks) if item[1]["type"] == "tool_use")
+        return {
+            position: ToolCall(block["id"], block["name"], arguments, block["input"])
+            for (position, block), arguments in zip(uses, self.raw_arguments, strict=True)
+        }
+
+    def _executions_by_position(self) -> dict[int, Execution]:
+        calls = self._calls_by_position()
+        unfinished = set(self.unfinished_blocks)
+        waiting: dict[str, int] = {}
+        found = {}
+        for position, block in enumerate(self.blocks):
+            if position in calls:
+                waiting[block["id"]] = position
+            elif block["type"] == "tool_result" and position not in unfinished:
+                asked = waiting.pop(block["tool_use_id"], None)
+                if asked is not None:
+                    is_error = bool(block.get("is_error"))
+                    found[asked] = Execution(calls[asked], block["content"], is_error)
+        return dict(sorted(found.items()))

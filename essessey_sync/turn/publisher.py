@@ -1,0 +1,358 @@
+"""The producer's side of a turn."""
+
+import logging
+import secrets
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from types import TracebackType
+from typing import Any, Self
+
+from essessey_sync.core.jsontext import encode
+from essessey_sync.core.protocols import Sink
+from essessey_sync.errors import ProtocolError, PublicError, TurnCancelled, UpstreamError
+from essessey_sync.turn import wire
+from essessey_sync.turn.block import Block, has_content
+from essessey_sync.turn.block_state import BlockState
+from essessey_sync.turn.outbox import Outbox
+from essessey_sync.turn.parsed import ContentBlock, ErrorInfo, ParsedStream, Usage
+from essessey_sync.turn.wire import Ending
+
+logger = logging.getLogger(__name__)
+
+Context = Callable[[], AbstractContextManager[object]]
+Producer = Callable[["Publisher"], object]
+
+_EMPTY_FIELDS: dict[str, ContentBlock] = {
+    "text": {"text": ""},
+    "thinking": {"thinking": "", "signature": ""},
+    "tool_use": {"input": {}},
+}
+# An EventSource gives its own meaning to "message" and "open".
+_RESERVED_NAMES = wire.PROTOCOL_NAMES | {"message", "open"}
+_MAX_NAME_LENGTH = 128
+
+
+def mint_id(prefix: str = "") -> str:
+    """Return 128 random bits, spelled so that they are safe in a URL, a key or a subject."""
+    return prefix + secrets.token_urlsafe(16)
+
+
+class Publisher:
+    """Publishes one turn to `sink`, and owns its event ids and block indexes. It is thread-safe.
+
+    As a context manager it starts the turn, and ends it with `finish()`, or with an `error` event
+    if an exception passes through. `context` is entered by each thread that runs a tool.
+    """
+
+    def __init__(
+        self,
+        sink: Sink,
+        *,
+        stream_id: object = None,
+        message_id: str | None = None,
+        model: str = "",
+        context: Context = nullcontext,
+        epoch: str | None = None,
+    ) -> None:
+        self.stream_id = mint_id() if stream_id is None else str(stream_id)
+        self.message_id = mint_id("msg_") if message_id is None else str(message_id)
+        self.model = str(model or "")
+        self.context = context
+        self._outbox = Outbox(sink, epoch or mint_id())
+        self._lock = self._outbox.lock  # Guards everything below.
+        self._message = self._outbox.message
+        self._open: dict[int, Block] = {}
+        self._text: Block | None = None  # Where `text()` writes.
+        self._thinking: Block | None = None  # Where `thinking()` writes.
+        self._passing_thoughts: list[Block] = []  # Those that text or a call will close.
+        self._answered: dict[str, bool] = {}  # By call id.
+        self._calls_this_round: list[str] = []
+        self._round_to_mark: str | None = None
+        self._last_round = Ending()
+        self._before_finish: dict[Callable[[], None], None] = {}
+        self._cancel_callbacks: list[Callable[[], object]] = []
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(
+        self, kind: object, exception: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if exception is not None:
+            self.fail(exception)
+            return
+        try:
+            self.finish()
+        except Exception as failure:
+            self.fail(failure)
+            raise
+
+    # Content
+
+    def start(self) -> None:
+        """Send `message_start` and `ping`. Anything that publishes does this if needed."""
+        with self._lock:
+            self._outbox.require_live()
+            self._send_start()
+
+    def text(self, chunk: str) -> None:
+        """Publish more of the answer."""
+        with self._lock:
+            block = self._text
+            if block is None:
+                if not self._has_content(chunk):
+                    return
+                block = self._text = self.open_block({"type": "text"})
+            block.write_locked(chunk)
+
+    def thinking(self, chunk: str) -> None:
+        """Publish more of the model's reasoning."""
+        with self._lock:
+            block = self._thinking
+            if block is None:
+                if not self._has_content(chunk):
+                    return
+                block = self._thinking = self.open_block({"type": "thinking"})
+            block.write_locked(chunk)
+
+    def tool_call(self, id: str, name: str, input: Any = None) -> None:
+        """Publish a whole call. `input` is its arguments, as a value or as JSON text."""
+        arguments = _as_text({} if input is None else input)
+        with self._lock, self.open_tool_call(id, name) as call:
+            call.write(arguments)
+
+    def open_tool_call(self, id: str, name: str) -> Block:
+        """Start a call whose argument JSON is written in fragments. Several may be open."""
+        return self.open_block({"type": "tool_use", "id": id, "name": name})
+
+    def has_tool_call(self, id: str) -> bool:
+        return id in self._answered
+
+    def tool_result(self, id: str, result: Any, *, is_error: bool = False) -> None:
+        """Answer a call. Text is sent as it is, and any other value as JSON."""
+        text = _as_text(result)
+        start = {"type": "tool_result", "tool_use_id": id} | (
+            {"is_error": True} if is_error else {}
+        )
+        with self._lock, self.open_block(start) as block:
+            block.write(text)
+
+    def open_block(self, content_block: ContentBlock) -> Block:
+        """Start any block. It stays open until it is closed or the turn ends."""
+        try:
+            kind = BlockState(0, content_block).type
+        except ValueError as error:
+            raise ProtocolError(str(error)) from None
+        start = dict(content_block)
+        for field, empty in _EMPTY_FIELDS.get(kind, {}).items():
+            if start.get(field) is None:
+                start[field] = empty
+        with self._lock:
+            self.start()
+            self._check_call(start)
+            index = len(self._message.blocks)
+            new_round = self._round_to_mark is not None and kind != "tool_result"
+            mark = {"previous_round": self._round_to_mark} if new_round else {}
+            payload = wire.payload(wire.BLOCK_START, index=index, content_block=start, **mark)
+            self._close_implicit_blocks(kind)
+            self._outbox.record(wire.BLOCK_START, payload)
+            if new_round:
+                self._round_to_mark = self._message.stop_reason = None
+            if kind == "tool_use":
+                self._answered[start["id"]] = False
+                self._calls_this_round.append(start["id"])
+            elif kind == "tool_result":
+                self._answered[start["tool_use_id"]] = True
+            if len(self._open) > 2 * len(self._message.open_blocks):
+                self._open = {at: block for at, block in self._open.items() if not block.closed}
+            block = self._open[index] = Block(self._outbox, self._message.blocks[index])
+            return block
+
+    def event(self, name: str, data: Any = None) -> None:
+        """Publish an event of the application's own, with any JSON value."""
+        if name in _RESERVED_NAMES:
+            raise ProtocolError(f"{name!r} is a name of the protocol. Choose another.")
+        if not (0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()):
+            raise ProtocolError(f"An event name is 1 to {_MAX_NAME_LENGTH} printable characters.")
+        payload = wire.payload(name, data=data)
+        with self._lock:
+            self.start()
+            self._outbox.record(name, payload)
+
+    def usage(
+        self,
+        input_tokens: int = 0,
+        output_tokens: int = 0,
+        cache_read_input_tokens: int = 0,
+        cache_creation_input_tokens: int = 0,
+    ) -> None:
+        """Add to the turn's token counts, which go out with its ending."""
+        counts = input_tokens, output_tokens, cache_read_input_tokens, cache_creation_input_tokens
+        spent = Usage(*(int(count or 0) for count in counts))
+        with self._lock:
+            self._outbox.require_live()
+            self._message.usage += spent
+
+    def end_round(self, stop_reason: str, stop_sequence: str | None = None) -> None:
+        """Record how one answer of the model ended: a stop reason, or `"error"` if it was cut off.
+
+        The turn stays open, and its stop reason defaults to this one. `relay` calls it.
+        """
+        if stop_reason != wire.CUT_OFF:
+            _check_stop_reason(stop_reason)
+        with self._lock:
+            self.start()
+            self._close_implicit_blocks("text")
+            self._last_round = Ending(stop_reason, stop_sequence)
+            if self._round_to_mark is None:  # Otherwise this round had no block to judge.
+                self._round_to_mark = stop_reason
+                self._message.stop_reason = None if stop_reason == wire.CUT_OFF else stop_reason
+            self._calls_this_round = []
+
+    def snapshot(self, indexes: Collection[int] | None = None) -> ParsedStream:
+        """Return the turn so far, or only the blocks with these indexes."""
+        with self._lock:
+            return self._message.snapshot(indexes)
+
+    # Endings. The first one counts, and later ones do nothing.
+
+    def finish(self, stop_reason: str | None = None, stop_sequence: str | None = None) -> None:
+        """Close what is open and end the turn.
+
+        The reason defaults to the last round's, else `tool_use` if a call has no result, else
+        `end_turn`. A turn that the sink or the last round left incomplete fails instead.
+        """
+        if stop_reason is not None:
+            _check_stop_reason(stop_reason)
+        with suppress(TurnCancelled):
+            for flush in list(self._before_finish):
+                flush()
+        with self._lock:
+            if self._outbox.cancelled:
+                return
+            if self._outbox.failure is not None:
+                ending = Ending(error=wire.public_error(self._outbox.failure))
+            elif stop_reason is not None:
+                ending = Ending(stop_reason, stop_sequence)
+            else:
+                ending = self._default_ending()
+        self._end(ending)
+
+    def fail(self, exception: BaseException) -> None:
+        """End the turn with an `error`. Only a `PublicError` shows its text to the client."""
+        if isinstance(exception, TurnCancelled):
+            self.cancel()
+        elif not self._outbox.cancelled:
+            if not isinstance(exception, PublicError):
+                logger.error("The producer of %s failed.", self.message_id, exc_info=exception)
+            with suppress(Exception):  # The sink may be what failed, and the first cause matters.
+                self._end(Ending(error=wire.public_error(exception)))
+
+    def cancel(self, error: ErrorInfo | None = None) -> None:
+        """Stop the turn from any thread: as `cancelled`, or as failed with `error`."""
+        if self._outbox.ended:
+            return
+        self._outbox.cancelled = True  # Before the lock, which a busy producer seldom lets go of.
+        for callback in list(self._cancel_callbacks):
+            try:
+                callback()
+            except Exception:
+                logger.exception("A cancel callback failed.")
+        self._end(Ending(error=error) if error else Ending("cancelled"))
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the turn was stopped from outside. Publishing then raises `TurnCancelled`."""
+        return self._outbox.cancelled
+
+    def raise_if_cancelled(self) -> None:
+        if self._outbox.cancelled:
+            self._outbox.require_live()
+
+    @contextmanager
+    def on_cancel(self, callback: Callable[[], object]) -> Iterator[None]:
+        """Within the `with`, have a cancel call `callback` on the cancelling thread.
+
+        Use it to wake a producer that is blocked. It may be called more than once.
+        """
+        self._cancel_callbacks.append(callback)
+        try:
+            self.raise_if_cancelled()
+            yield
+        finally:
+            self._cancel_callbacks.remove(callback)
+
+    def _default_ending(self) -> Ending:
+        ending = self._last_round
+        went_on = self._round_to_mark is None  # The application published more after that round.
+        if ending.stop_reason == wire.CUT_OFF:
+            if not went_on:
+                return Ending(error=wire.public_error(UpstreamError("cut off")))
+        elif ending.stop_reason == "tool_use":
+            if not (went_on and all(self._answered.values())):
+                return ending
+        elif ending.stop_reason not in (None, "end_turn"):
+            return ending
+        waiting = not all(self._answered[id] for id in self._calls_this_round)
+        return Ending("tool_use" if waiting else "end_turn")
+
+    def _end(self, ending: Ending) -> None:
+        with self._lock:
+            if self._outbox.ended:
+                return
+            try:
+                self._send_start()
+                if ending.error is None:  # A failed turn's open blocks stay unfinished.
+                    for block in self._open.values():
+                        block.close()
+            except Exception as failure:
+                logger.exception("The sink of %s failed as the turn ended.", self.message_id)
+                ending = Ending(error=wire.public_error(failure))
+            self._outbox.ended = True
+        self._conclude(ending)
+
+    def _conclude(self, ending: Ending) -> None:
+        """Send the last events. Runs once, without the lock; the hub puts its own steps here."""
+        with self._lock:
+            for name, payload in ending.payloads(self._message.usage):
+                self._outbox.record(name, payload)
+
+    def _send_start(self) -> None:
+        if not self._message.started:
+            start = wire.message_start(self.message_id, self.stream_id, self.model)
+            self._outbox.record(wire.MESSAGE_START, start)
+            self._outbox.send(wire.PING, wire.payload(wire.PING))
+
+    def _has_content(self, chunk: object) -> bool:
+        self._outbox.require_live()
+        return has_content(chunk)
+
+    def _close_implicit_blocks(self, next_kind: str) -> None:
+        closing = [block for block in (self._thinking, self._text) if block is not None]
+        self._text = self._thinking = None
+        if next_kind in ("text", "tool_use"):
+            closing += self._passing_thoughts
+            self._passing_thoughts = []
+        for block in closing:
+            block.close()
+
+    def _check_call(self, start: ContentBlock) -> None:
+        if start["type"] == "tool_use" and start["id"] in self._answered:
+            raise ProtocolError(f"This turn already has a tool call with the id {start['id']!r}.")
+        if start["type"] == "tool_result":
+            id = start["tool_use_id"]
+            if id not in self._answered:
+                raise ProtocolError(f"This turn has no tool call with the id {id!r}.")
+            if self._answered[id]:
+                raise ProtocolError(f"The tool call {id!r} already has a result.")
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else encode(value).decode()
+
+
+def _check_stop_reason(stop_reason: str) -> None:
+    if stop_reason not in wire.STOP_REASONS:
+        known = ", ".join(sorted(wire.STOP_REASONS))
+        raise ProtocolError(f"{stop_reason!r} is not a stop reason. Use one of: {known}.")

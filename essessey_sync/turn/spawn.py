@@ -1,0 +1,94 @@
+"""A turn for one reader, with no store."""
+
+import inspect
+import threading
+from contextlib import nullcontext, suppress
+
+from essessey_sync.core.event import Event
+from essessey_sync.core.protocols import BATCH_LIMIT, WaitingSource
+from essessey_sync.core.queue import EventQueue
+from essessey_sync.turn import wire
+from essessey_sync.turn.publisher import Context, Producer, Publisher
+
+
+class SpawnedTurn(WaitingSource):
+    """The source that `spawn` returns.
+
+    The first read starts its one thread, which ends when the producer returns. `context` is
+    entered around the producer; the frameworks' `sse_response` sets it.
+    """
+
+    def __init__(
+        self, produce: Producer, maxsize: int, stream_id: object, message_id: str | None, model: str
+    ) -> None:
+        self.context: Context = nullcontext
+        self._produce = produce
+        self._queue = EventQueue(maxsize)
+        self._pub = Publisher(self, stream_id=stream_id, message_id=message_id, model=model)
+        self._first_read = threading.Lock()  # Taken for good by whoever starts the thread.
+
+    def emit(self, event: Event) -> None:
+        try:
+            self._queue.emit(event)
+        except Exception:
+            if not self._pub.cancelled:  # Otherwise the reader has left, and nobody misses it.
+                raise
+        if event.event in wire.TERMINAL:
+            self._queue.close()
+
+    def get_batch(self, timeout: float | None = None, limit: int = BATCH_LIMIT) -> list[Event]:
+        if self._first_read.acquire(blocking=False):
+            threading.Thread(target=self._run, name="essessey-spawn", daemon=True).start()
+        return self._queue.get_batch(timeout, limit)
+
+    def close(self) -> None:
+        """Cancel the turn, unless it has ended."""
+        self._first_read.acquire(blocking=False)
+        # The queue closes once the turn is marked cancelled, to free a producer that waits on it.
+        with suppress(Exception), self._pub.on_cancel(self._queue.close):
+            self._pub.cancel()
+        self._queue.close()
+
+    def _run(self) -> None:
+        self._pub.context = self.context
+        with suppress(Exception), self._pub, self.context():  # The publisher logs it and ends.
+            call_producer(self._produce, self._pub)
+
+
+def spawn(
+    produce: Producer,
+    *,
+    stream_id: object = None,
+    message_id: str | None = None,
+    model: str = "",
+    maxsize: int = 1024,
+) -> SpawnedTurn:
+    """Return a source that runs `produce(pub)` on a thread from its first read on.
+
+    The producer waits while the reader is `maxsize` events behind. Closing the source cancels it.
+    """
+    check_producer(produce)
+    return SpawnedTurn(produce, maxsize, stream_id, message_id, model)
+
+
+_NOT_PLAIN = (
+    "The producer must be a plain function that takes the publisher and calls it, as in "
+    "`def produce(pub): pub.text('Hi')`, not {}."
+)
+
+
+def check_producer(produce: object) -> None:
+    """Refuse early what would otherwise end as an empty answer."""
+    if not callable(produce):
+        raise TypeError(_NOT_PLAIN.format(f"a {type(produce).__name__}"))
+    if inspect.iscoroutinefunction(produce) or inspect.isasyncgenfunction(produce):
+        raise TypeError(_NOT_PLAIN.format("an async function"))
+    if inspect.isgeneratorfunction(produce):
+        raise TypeError(_NOT_PLAIN.format("a generator"))
+
+
+def call_producer(produce: Producer, pub: Publisher) -> None:
+    result = produce(pub)
+    if inspect.iscoroutine(result) or inspect.isgenerator(result):
+        result.close()
+        raise TypeError(_NOT_PLAIN.format(f"one that returns a {type(result).__name__}"))

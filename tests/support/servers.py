@@ -1,0 +1,153 @@
+"""Real servers on loopback, each stopped by the id of the process that we started."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.corpus import ROOT
+from tests.support.waiting import wait_until
+
+OUR_WORKER = "essessey_sync.gunicorn.Worker"
+_handed_out = set()
+
+
+def program(name):
+    """Return the path of a program. A missing one skips the test, or fails it in CI."""
+    path = shutil.which(name, path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
+    if path is None:
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop(f"{name} is not installed: apt-get install {'nodejs' if name == 'node' else name}")
+    return path
+
+
+def free_port():
+    """Return a port below the ephemeral range, from a band that only this test process uses."""
+    band = 10000 + os.getpid() % 100 * 200
+    for port in [*range(band, 32000), *range(10000, band)]:
+        if port not in _handed_out:
+            _handed_out.add(port)
+            with suppress(OSError), socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+                return port
+    raise RuntimeError("no free port")
+
+
+def is_listening(port):
+    with suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=1):
+        return True
+    return False
+
+
+class Server:
+    """A process that listens on `port`. As a context manager it starts and stops."""
+
+    def __init__(self, command, port, *, env=None, cwd=ROOT, scheme="http"):
+        self.command = [str(part) for part in command]
+        self.port = port
+        self.url = f"{scheme}://127.0.0.1:{port}"
+        self.process = None
+        self._env = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+        self._cwd = cwd
+        self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+
+    @property
+    def log(self):
+        size = os.fstat(self._output.fileno()).st_size
+        return os.pread(self._output.fileno(), size, 0).decode(errors="replace")
+
+    @property
+    def workers(self):
+        return psutil.Process(self.process.pid).children()
+
+    def start(self):
+        self.process = subprocess.Popen(
+            self.command,
+            env=self._env,
+            cwd=self._cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        wait_until(lambda: self.process.poll() is not None or is_listening(self.port), 60)
+        assert self.process.poll() is None, self.log
+        return self
+
+    def stop(self):
+        """Kill the process and its children. It can be started again."""
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        wait_until(lambda: not is_listening(self.port))
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, kind, *_):
+        self.stop()
+        if kind is not None:
+            print(self.log[-8000:])
+        self._output.close()
+
+
+def gunicorn(app, *options, worker="gthread", workers=1, threads=8, env=None, cwd=ROOT):
+    """`env` may set PYTHONPATH and GUNICORN_VERSION to run another gunicorn than ours."""
+    port = free_port()
+    command = [sys.executable, "-m", "gunicorn", "--bind", f"127.0.0.1:{port}", "-k", worker]
+    command += ["--workers", workers, "--threads", threads, *options]
+    if int((env or {}).get("GUNICORN_VERSION", version("gunicorn")).split(".")[0]) > 24:
+        command.append("--no-control-socket")
+    return Server([*command, app], port, env=env, cwd=cwd)
+
+
+def redis_server(directory, *options):
+    port = free_port()
+    command = [program("redis-server"), "--port", port, "--bind", "127.0.0.1", "--dir", directory]
+    return Server([*command, "--save", "", *options], port, scheme="redis")
+
+
+def nats_server(*options):
+    port = free_port()
+    command = [program("nats-server"), "--addr", "127.0.0.1", "--port", port, *options]
+    return Server(command, port, scheme="nats")
+
+
+@contextmanager
+def nginx(upstream):
+    """nginx with nothing but `proxy_pass`, in front of another server."""
+    port = free_port()
+    with tempfile.TemporaryDirectory() as directory:
+        kinds = "client_body", "proxy", "fastcgi", "uwsgi", "scgi"
+        temp_paths = "".join(f"{kind}_temp_path {directory}/{kind};" for kind in kinds)
+        config = Path(directory, "nginx.conf")
+        config.write_text(f"""
+            daemon off; master_process off; pid {directory}/pid; error_log stderr; events {{}}
+            http {{ access_log off; {temp_paths}
+                server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass {upstream.url}; }} }}
+            }}""")
+        with Server([program("nginx"), "-e", "stderr", "-c", config], port) as server:
+            yield server
+
+
+@contextmanager
+def chromium():
+    """A Playwright browser on the system's Chromium."""
+    from playwright.sync_api import sync_playwright
+
+    path = program("chromium")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=["--disable-quic"])
+        try:
+            yield browser
+        finally:
+            browser.close()

@@ -1,0 +1,28 @@
+"""Turns to test with."""
+
+from essessey_sync import InMemorySink, Publisher
+
+
+def rich_turn(pub):
+    """Thinking, text, parallel tools answered out of order, an event of our own, two rounds."""
+    pub.thinking("Need the ")
+    pub.thinking("weather.")
+    pub.text("Checking ")
+    pub.text("both 🌦\u2028\n")
+    with pub.open_tool_call("a", "weather") as paris, pub.open_tool_call("b", "weather") as oslo:
+        paris.write('{"city": ')
+        oslo.write('{"city": "Oslo"}')
+        paris.write('"Paris"}')
+    pub.event("status", {"step": "searching"})
+    pub.tool_result("b", {"temp_c": 4})
+    pub.tool_result("a", "no station", is_error=True)
+    pub.text("Oslo has 4 °C.")
+    pub.usage(input_tokens=12, output_tokens=40)
+
+
+def published(produce, **options):
+    """Return the events of `produce(pub)`."""
+    sink = InMemorySink()
+    with Publisher(sink, **options) as pub:
+        produce(pub)
+    return sink.events
