@@ -1,0 +1,88 @@
+"""How an event is spelled in a subject and headers. No text can add a wildcard or a token."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from urllib.parse import quote, unquote
+from uuid import UUID
+
+from essessey_sync.core.event import Event
+from essessey_sync.errors import ConfigurationError
+from essessey_sync.turn.outbox import split_event_id
+
+Prefix = str | Sequence[str | int | UUID]
+Headers = dict[str, str]
+
+ID_HEADER = "Essessey-Id"
+SEQUENCE_HEADER = "Essessey-Seq"
+"""Counts a turn's messages from 1. Ids cannot serve: a producer may filter events, or set none."""
+
+# The server drops a client whose protocol line is over 4,096 bytes. These leave room for the
+# longest name that `Publisher.event` allows, with every byte escaped.
+_MAX_SUBJECT_BYTES = 3072
+_MAX_PREFIX_BYTES = 1024
+_MIN_EPOCH_LENGTH = 16
+
+_is_literal = re.compile(r"[^ .*>]+(?:\.[^ .*>]+)*").fullmatch
+_needs_escape = re.compile(r"[^A-Za-z0-9_.~-]").search
+
+
+@lru_cache(maxsize=1024)
+def check_subject(subject: str, max_bytes: int = _MAX_SUBJECT_BYTES) -> str:
+    """Return `subject` if it names exactly one subject that the server will take."""
+    if not (subject.isprintable() and _is_literal(subject)):
+        raise ConfigurationError(
+            "A NATS subject is tokens joined by dots, none empty, with no wildcard, space or "
+            'control character. Give a prefix as a tuple, like ("chat", chat_id), to escape it.'
+        )
+    if len(subject.encode()) > max_bytes:
+        raise ConfigurationError(f"This NATS subject or prefix is over {max_bytes} bytes.")
+    return subject
+
+
+def spell_prefix(prefix: Prefix) -> str:
+    """Check a string, or make one token of each part of a tuple."""
+    if not isinstance(prefix, str):
+        if not isinstance(prefix, tuple | list) or not all(
+            isinstance(part, str | int | UUID) for part in prefix
+        ):
+            raise TypeError("A NATS prefix is a string, or a tuple of str, int or UUID parts.")
+        prefix = ".".join(_token(str(part)) for part in prefix)
+    return check_subject(prefix, _MAX_PREFIX_BYTES)
+
+
+@lru_cache(maxsize=1024)
+def subject_for(prefix: str, name: str) -> str:
+    if not name:
+        raise ValueError("An event needs a name to travel over NATS.")
+    return check_subject(f"{prefix}.{_token(name)}")
+
+
+def headers_for(event_id: str | None, number: int) -> Headers:
+    if event_id is None:
+        return {SEQUENCE_HEADER: str(number)}
+    spelled = quote(event_id, safe="") if _needs_escape(event_id) else event_id
+    return {ID_HEADER: spelled, SEQUENCE_HEADER: str(number)}
+
+
+def read(subject: str, data: bytes, headers: Headers | None) -> tuple[Event, int | None]:
+    """Return a message's event, and its number if it has one."""
+    name = unquote(subject.rpartition(".")[2])
+    if not headers:
+        return Event(name, data), None
+    event_id = headers.get(ID_HEADER)
+    number = headers.get(SEQUENCE_HEADER, "")
+    return (
+        Event(name, data, event_id and unquote(event_id)),
+        int(number) if number.isdecimal() and len(number) < 20 else None,
+    )
+
+
+def turn_of(event_id: str | None) -> str:
+    """Return the epoch of a publisher's id. All other events count as one turn, `""`."""
+    epoch, number = split_event_id(event_id or "")
+    return epoch if len(epoch) >= _MIN_EPOCH_LENGTH and number.isdecimal() else ""
+
+
+def _token(text: str) -> str:
+    return quote(text, safe="").replace(".", "%2E")
