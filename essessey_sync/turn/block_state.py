@@ -73,6 +73,8 @@ class BlockState:
             self._lists.setdefault("citations", []).append(delta["citation"])
         elif delta["type"] == "signature_delta":
             self.start = {**self.start, "signature": delta["signature"]}
+        elif delta["type"] == "lost_delta":  # The producer itself missed a fragment.
+            self.damaged = True
         else:
             for field, value in delta.items():
                 if field in ("type", *_REQUIRED_FIELDS.get(self.type, ())) or value is None:
