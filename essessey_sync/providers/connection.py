@@ -1,0 +1,63 @@
+"""Waking a thread that is blocked on an httpx response."""
+
+import socket
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from essessey_sync.core.protocols import Closing
+
+_DRAIN_SECONDS = 0.1
+
+
+class Connection(Closing):
+    """Closing a response from another thread does not wake its reader. A socket shutdown does.
+
+    That is safe only while the response has the socket to itself: on HTTP/1.x, and before the
+    socket goes back to the pool. Otherwise `interrupt` does nothing.
+    """
+
+    def __init__(self, response: Any) -> None:
+        self._response = response
+        self._close_response = response.close
+        self._lock = threading.Lock()  # Guards `_socket`.
+        self._socket = _own_socket(response)
+        if self._socket is not None:
+            response.close = self.close  # httpx calls this itself at the end of the body.
+
+    def interrupt(self) -> None:
+        with self._lock, suppress(OSError):
+            if self._socket is not None:
+                # Not SSLSocket's own method, which drops the TLS state under the reader.
+                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+
+    def drain(self, rest: Iterable[object]) -> None:
+        """Read `rest` to its end, unless the host keeps it open."""
+        if self._socket is None:
+            return
+        deadline = threading.Timer(_DRAIN_SECONDS, self.interrupt)
+        deadline.daemon = True
+        with suppress(Exception):  # The answer is whole, so at worst the connection is lost.
+            deadline.start()
+            for _ in rest:
+                pass
+        deadline.cancel()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._socket is not None:
+                self._socket = None
+                del self._response.close
+        self._close_response()
+
+
+def _own_socket(response: Any) -> socket.socket | None:
+    extensions = getattr(response, "extensions", None)
+    if not isinstance(extensions, dict) or response.is_closed:
+        return None
+    stream = extensions.get("network_stream")
+    if stream is None or not extensions.get("http_version", b"").startswith(b"HTTP/1"):
+        return None
+    found = stream.get_extra_info("socket")
+    return found if isinstance(found, socket.socket) else None

@@ -1,0 +1,240 @@
+"""OpenAI's Responses API."""
+
+from collections import defaultdict
+
+from essessey_sync.providers.formats.chat_reasoning import readable
+from essessey_sync.providers.history import exchanges, kept, without
+from essessey_sync.providers.translator import (
+    Json,
+    Translator,
+    argument_text,
+    count,
+    inclusive_usage,
+)
+from essessey_sync.providers.writer import PROVIDER, Call, Part, RoundWriter, parse_json
+from essessey_sync.turn.parsed import ContentBlock, Execution, ParsedStream
+from essessey_sync.turn.wire import CUT_OFF
+
+NAME = "openai-responses"
+
+# The item that each kind of `response.<kind>.delta` and `.done` belongs to.
+_STREAMED = {
+    "output_text": "message",
+    "refusal": "message",
+    "reasoning_summary_text": "reasoning",
+    "reasoning_text": "reasoning",
+    "reasoning": "reasoning",
+    "function_call_arguments": "function_call",
+}
+_CALLS = ("function_call", "custom_tool_call")
+_ENDINGS = ("completed", "done", "incomplete", "failed", "cancelled")
+_STOP_REASONS = {
+    "completed": "end_turn",
+    "content_filter": "refusal",
+    "failed": CUT_OFF,
+    "cancelled": CUT_OFF,
+}
+
+
+class _Item:
+    """An output item. One of a kind that is passed through whole has no `part`."""
+
+    def __init__(self, kind: str, part: Part | None) -> None:
+        self.kind = kind
+        self.part = part
+        self.done = False
+        self.pieces: list[str] = []
+        self.mid_part = False  # Deltas have come since the last `.done`.
+
+    def write(self, text: str) -> None:
+        if self.part is not None and not self.done:
+            self.part.write(text)
+            self.pieces.append(text or "")
+
+    def catch_up(self, whole: str) -> None:
+        """Publish whatever part of the final text the deltas left out."""
+        sent = "".join(self.pieces)
+        if whole.startswith(sent):
+            self.write(whole[len(sent) :])
+        if isinstance(self.part, Call) and whole:
+            self.part.lost = not whole.startswith(sent) and parse_json(whole) != parse_json(sent)
+
+
+class ResponsesTranslator(Translator):
+    def __init__(self, writer: RoundWriter) -> None:
+        super().__init__(writer)
+        self._items: dict[str, list[_Item]] = defaultdict(list)  # By kind.
+        self._by_key: dict[object, _Item] = {}  # By id and by output index.
+        self._refused = False
+        self._stored = False
+        # An item's id goes back only with the reasoning before it, and the reverse.
+        self._reasoning_kept: bool | None = None
+
+    @staticmethod
+    def recognises(payload: Json) -> bool:
+        return str(payload.get("type")).startswith("response.")
+
+    def feed(self, payload: Json) -> None:
+        subject, _, step = payload.get("type", "").removeprefix("response.").rpartition(".")
+        if subject in _STREAMED:
+            self._content(subject, step, payload)
+        elif subject == "output_item":
+            fields = payload["item"]
+            keys = fields.get("id"), payload.get("output_index")
+            if step == "added":
+                self._add(fields, keys)
+            elif step == "done":
+                self._complete(self._find(fields["type"], keys) or self._add(fields, keys), fields)
+        elif subject == "output_text.annotation":
+            if (part := self._item_of("message", payload).part) and not part.closed:
+                part.begin().delta({"type": "citations_delta", "citation": payload["annotation"]})
+        elif step == "error":
+            self.provider_stop, self.error = "failed", payload.get("error") or payload
+        elif not subject and (response := payload.get("response")):
+            self.identify(response)
+            self._stored = response.get("store") is True
+            if step in _ENDINGS:
+                self._end(response, "completed" if step == "done" else step)
+
+    def conclude(self) -> str:
+        reason = _STOP_REASONS.get(self.provider_stop or "", "max_tokens")
+        return "refusal" if self._refused and reason == "end_turn" else reason
+
+    def _content(self, subject: str, step: str, payload: Json) -> None:
+        item = self._item_of(_STREAMED[subject], payload)
+        self._refused |= subject == "refusal"
+        if step == "delta":
+            item.write(payload["delta"])
+        elif isinstance(item.part, Call):
+            item.catch_up(argument_text(payload.get("arguments")))
+        elif not item.mid_part:
+            item.write(readable(payload))
+        item.mid_part = step == "delta"
+
+    def _item_of(self, kind: str, payload: Json) -> _Item:
+        keys = payload.get("item_id"), payload.get("output_index")
+        return self._find(kind, keys) or self._add({"type": kind}, keys)
+
+    def _find(self, kind: str, keys: tuple[object, object]) -> _Item | None:
+        """Go by id, then by index, as ids may change on every event; then by the open item."""
+        for key in keys:
+            item = self._by_key.get(key)
+            if item and item.kind == kind and not (item.done and key is keys[1] and keys[0]):
+                return item
+        last = self._items[kind][-1] if self._items[kind] else None
+        return last if last and not last.done and (keys[1] is None or kind not in _CALLS) else None
+
+    def _add(self, fields: Json, keys: tuple[object, ...]) -> _Item:
+        kind = str(fields["type"])
+        part: Part | None = None
+        if kind in _CALLS:
+            part = self.writer.call(fields.get("call_id") or fields.get("id"))
+        elif kind in ("message", "reasoning"):
+            part = self.writer.part({"type": "text" if kind == "message" else "thinking"})
+        item = _Item(kind, part)
+        self._describe(item, fields)
+        self._items[kind].append(item)
+        self._by_key |= {key: item for key in keys if key is not None}
+        return item
+
+    def _describe(self, item: _Item, fields: Json) -> None:
+        if item.part is None or item.kind == "reasoning":
+            return
+        extras = {k: fields[k] for k in ("phase", "namespace", "caller") if fields.get(k)}
+        if self._reasoning_kept and fields.get("id"):
+            extras["id"] = fields["id"]
+        item.part.keep(fields=extras, custom=item.kind == "custom_tool_call")
+        if isinstance(item.part, Call):
+            if not item.part.name and fields.get("call_id"):
+                item.part.start["id"] = str(fields["call_id"])
+            item.part.announce(fields.get("name"))
+
+    def _complete(self, item: _Item, fields: Json) -> None:
+        if item.done:
+            return
+        self._describe(item, fields)
+        part = item.part
+        if part is None:
+            self.writer.pass_through(fields, orphan=self._reasoning_kept is False)
+        elif isinstance(part, Call):
+            custom = item.kind == "custom_tool_call"
+            arguments = {"input": fields.get("input")} if custom else fields.get("arguments")
+            item.catch_up(argument_text(arguments))
+            part.lost |= fields.get("status") == "incomplete" and not part.whole
+        elif item.kind == "message":
+            content = fields.get("content")
+            item.catch_up(readable(content))
+            if isinstance(content, list):
+                self._refused |= any(each.get("type") == "refusal" for each in content)
+        else:
+            self._complete_reasoning(item, part, fields)
+        item.done = True
+        if part is not None:
+            part.close()
+
+    def _complete_reasoning(self, item: _Item, part: Part, fields: Json) -> None:
+        summary, content = readable(fields.get("summary")), readable(fields.get("content"))
+        item.catch_up(summary if summary == content else summary + content)
+        usable = fields.get("encrypted_content") or content or self._stored
+        self._reasoning_kept = bool(usable and fields.get("id"))
+        if self._reasoning_kept:
+            given = {key: value for key, value in fields.items() if value and key != "status"}
+            part.keep(item={"summary": [], **given})
+            part.begin()
+
+    def _end(self, response: Json, step: str) -> None:
+        if usage := response.get("usage"):
+            details = usage.get("input_tokens_details")
+            self.writer.usage = inclusive_usage(
+                count(usage, "input_tokens", "prompt_tokens"),
+                count(usage, "output_tokens", "completion_tokens"),
+                count(usage, "total_tokens"),
+                count(details, "cached_tokens"),
+                count(details, "cache_write_tokens"),
+            )
+        status = response.get("status") if response.get("status") in _ENDINGS else step
+        self.provider_stop = str((response.get("incomplete_details") or {}).get("reason") or status)
+        self.error = response.get("error") or None
+        self.ended = True
+        # The final output may be empty, or the only place where an item appears.
+        seen = {kind: iter(list(items)) for kind, items in self._items.items()}
+        for fields in response.get("output") or ():
+            item = next(seen.get(fields["type"], iter(())), None)
+            self._complete(item or self._add(fields, ()), fields)
+
+
+def to_messages(parsed: ParsedStream) -> list[Json]:
+    items: list[Json] = []
+    for blocks, results in exchanges(parsed):
+        said = [item for block in blocks if (item := _item(block, results))]
+        while said and said[-1].get("type") == "reasoning":
+            said.pop()  # Reasoning is rejected without the item that followed it.
+        items += said
+        custom = {item["call_id"] for item in said if item.get("type") == "custom_tool_call"}
+        for id, done in results.items():
+            kind = "custom_tool_call_output" if id in custom else "function_call_output"
+            items.append({"type": kind, "call_id": id, "output": done.result})
+    return items
+
+
+def _item(block: ContentBlock, results: dict[str, Execution]) -> Json | None:
+    own = kept(block, NAME)
+    fields: Json = own.get("fields", {})
+    match block["type"]:
+        case "thinking":
+            return own.get("item")
+        case "text" if not block["text"]:
+            return None
+        case "text" if "id" in fields:
+            content = [{"type": "output_text", "text": block["text"], "annotations": []}]
+            message = {"type": "message", "role": "assistant", "status": "completed"}
+            return {**message, "content": content, **fields}
+        case "text":
+            return {"role": "assistant", "content": block["text"], **fields}
+        case "tool_use":
+            call = results[block["id"]].call
+            fields = {"call_id": call.id, "name": call.name, **fields}
+            if own.get("custom"):
+                return {"type": "custom_tool_call", "input": call.input.get("input", ""), **fields}
+            return {"type": "function_call", "arguments": call.arguments, **fields}
+    return without(block, PROVIDER) if own and not own.get("orphan") else None

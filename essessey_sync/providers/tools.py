@@ -1,0 +1,137 @@
+"""Running the tools that a round asked for."""
+
+import inspect
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+from essessey_sync.core.jsontext import encode
+from essessey_sync.errors import ConfigurationError, PublicError, TurnCancelled
+from essessey_sync.turn.parsed import ParsedStream, ToolCall
+from essessey_sync.turn.publisher import Publisher
+
+logger = logging.getLogger(__name__)
+
+Tool = Callable[..., object]
+
+TOOL_FAILED = "The tool failed."
+_BAD_ARGUMENTS = "The tool was not run: its arguments are not valid."
+_UNKNOWN_TOOL = "There is no such tool."
+
+
+class _Result(NamedTuple):
+    call_id: str
+    text: str
+    is_error: bool
+
+
+def run_tools(
+    pub: Publisher, round: ParsedStream, tools: Mapping[str, Tool], *, max_parallel: int = 16
+) -> bool:
+    """Run the round's calls as `tools[name](**arguments)`, and publish each result as it comes.
+
+    Returns whether the model should be asked again. A cancel raises `TurnCancelled` at once: calls
+    that have not started never do, and the rest finish on their daemon threads, unheard.
+    """
+    _check(round, tools, max_parallel)
+    pub.raise_if_cancelled()
+    if round.status not in ("completed", "streaming"):
+        return False
+    if round.stop_reason != "tool_use":
+        return round.stop_reason == "pause_turn"
+    answered = {execution.call.id for execution in pub.snapshot().executions}
+    runnable = {call.id for call in round.runnable_tool_calls}
+    waiting: deque[ToolCall] = deque()
+    for call in round.tool_calls:
+        if not pub.has_tool_call(call.id):
+            raise ConfigurationError("The round is not of this turn. Pass what relay() returned.")
+        if call.id in answered:
+            continue
+        if call.id in runnable:
+            waiting.append(call)
+        else:
+            pub.tool_result(call.id, _BAD_ARGUMENTS, is_error=True)
+    _run_all(pub, waiting, tools, max_parallel)
+    return bool(round.tool_calls)
+
+
+def error_text(error: BaseException) -> str:
+    """Return what the client and the model may be told of a tool's exception."""
+    return str(error) if isinstance(error, PublicError) else TOOL_FAILED
+
+
+def _check(round: object, tools: object, max_parallel: int) -> None:
+    if not isinstance(round, ParsedStream):
+        raise TypeError(f"Expected the Round that relay() returned, not {type(round).__name__}.")
+    if not isinstance(tools, Mapping):
+        raise TypeError(f"tools is a mapping of names to functions, not {type(tools).__name__}.")
+    for name, tool in tools.items():
+        if not callable(tool) or inspect.iscoroutinefunction(tool):
+            raise TypeError(f"The tool {name!r} must be a plain function, and not an async one.")
+    if max_parallel < 1:
+        raise ConfigurationError(f"max_parallel must be at least 1, not {max_parallel}.")
+
+
+def _run_all(
+    pub: Publisher, waiting: deque[ToolCall], tools: Mapping[str, Tool], max_parallel: int
+) -> None:
+    outcomes: SimpleQueue[_Result | BaseException] = SimpleQueue()
+
+    def work() -> None:
+        with suppress(IndexError):  # Nothing is waiting.
+            while not pub.cancelled:
+                call = waiting.popleft()
+                try:
+                    outcomes.put(_run(pub, call, tools.get(call.name)))
+                except BaseException as stop:
+                    outcomes.put(stop)
+                    return
+
+    expected = len(waiting)
+    try:
+        with pub.on_cancel(lambda: outcomes.put(TurnCancelled("The turn was stopped."))):
+            for _ in range(min(expected, max_parallel)):
+                threading.Thread(target=work, name="essessey-tool", daemon=True).start()
+            for _ in range(expected):
+                outcome = outcomes.get()
+                if isinstance(outcome, BaseException):
+                    raise outcome
+                pub.tool_result(outcome.call_id, outcome.text, is_error=outcome.is_error)
+    finally:
+        waiting.clear()
+
+
+def _run(pub: Publisher, call: ToolCall, tool: Tool | None) -> _Result:
+    if tool is None:
+        logger.warning("The model of %s called a tool that was not given.", pub.message_id)
+        return _Result(call.id, _UNKNOWN_TOOL, True)
+    if not _accepts(tool, call.input):
+        logger.warning("The model's arguments do not fit the tool %r.", call.name)
+        return _Result(call.id, _BAD_ARGUMENTS, True)
+    try:
+        with pub.context():
+            value = tool(**deepcopy(call.input))  # The round keeps what the model said.
+            text = value if isinstance(value, str) else encode(value).decode()
+    except TurnCancelled:
+        raise
+    except Exception as error:
+        if not isinstance(error, PublicError):
+            logger.exception("The tool %r failed.", call.name)
+        return _Result(call.id, error_text(error), True)
+    return _Result(call.id, text, False)
+
+
+def _accepts(tool: Tool, arguments: dict[str, Any]) -> bool:
+    try:
+        # A decorator may supply some of the wrapped function's arguments itself.
+        inspect.signature(tool, follow_wrapped=False).bind(**arguments)
+    except TypeError:
+        return False
+    except ValueError:  # Some built-ins have no signature.
+        pass
+    return True

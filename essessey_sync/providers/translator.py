@@ -1,0 +1,74 @@
+"""What the four formats' translators have in common."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from essessey_sync.core.jsontext import encode
+from essessey_sync.providers.writer import RoundWriter
+from essessey_sync.turn.parsed import Usage
+
+Json = dict[str, Any]
+
+
+class Translator(ABC):
+    """Turns one format's payloads into calls on a `RoundWriter`.
+
+    `feed` need not check a payload's shape: one that raises a LookupError, a TypeError or an
+    AttributeError is skipped.
+    """
+
+    id_field: ClassVar[str] = "id"
+    model_field: ClassVar[str] = "model"
+
+    def __init__(self, writer: RoundWriter) -> None:
+        self.writer = writer
+        self.provider_stop: str | None = None
+        self.stop_sequence: str | None = None
+        self.provider_id = ""
+        self.model = ""
+        self.error: Any = None  # The provider's own error object.
+        self.ended = False  # The format's end marker came.
+
+    @staticmethod
+    @abstractmethod
+    def recognises(payload: Json) -> bool: ...
+
+    @abstractmethod
+    def feed(self, payload: Json) -> None: ...
+
+    @abstractmethod
+    def conclude(self) -> str:
+        """Publish what was held back, and return the stop reason, or `"error"`."""
+
+    def finished(self, *, done: bool, torn: bool) -> bool:
+        """Whether the answer is all here. `done`: `[DONE]` came; `torn`: it ended in mid-frame."""
+        return self.ended or self.provider_stop is not None
+
+    def identify(self, response: Json) -> None:
+        self.provider_id = self.provider_id or str(response.get(self.id_field) or "")
+        self.model = self.model or str(response.get(self.model_field) or "")
+
+
+def count(counts: object, *names: str) -> int:
+    """Return the first of these token counts that is there and not zero."""
+    values = map(counts.get, names) if isinstance(counts, dict) else ()
+    return next((int(n) for n in values if isinstance(n, int | float) and 0 < n < 2**53), 0)
+
+
+def inclusive_usage(prompt: int, output: int, total: int, read: int, written: int = 0) -> Usage:
+    """Convert counts whose `prompt` includes the cache, as all but Anthropic's do."""
+    unexplained = total - prompt - output
+    if read + written > prompt and unexplained == read + written:
+        prompt += unexplained  # A gateway passed on Anthropic's count.
+    elif unexplained > 0:
+        output += unexplained  # Some hosts count reasoning only in the total.
+    read = min(read, prompt)
+    written = min(written, prompt - read)
+    return Usage(prompt - read - written, output, read, written)
+
+
+def argument_text(arguments: object) -> str:
+    """Return arguments as JSON text. Some hosts send the value itself."""
+    if arguments is None or isinstance(arguments, str):
+        return arguments or ""
+    return encode(arguments).decode()
