@@ -33,7 +33,12 @@ from essessey_sync.errors import (
     UnsupportedFormat,
     UpstreamError,
 )
+from essessey_sync.hub.hub import Hub
+from essessey_sync.hub.names import ANYONE
+from essessey_sync.hub.turn import Turn
+from essessey_sync.stores import EventStore, InMemoryEventStore
 from essessey_sync.turn.block import Block
+from essessey_sync.turn.flat_events import StreamEvent, stream_events
 from essessey_sync.turn.parsed import (
     AppEvent,
     ErrorInfo,
@@ -46,22 +51,47 @@ from essessey_sync.turn.parsed import (
 from essessey_sync.turn.publisher import Publisher
 from essessey_sync.turn.reassemble import reassemble
 from essessey_sync.turn.spawn import spawn
+from essessey_sync.turn.stream import Stream
 from essessey_sync.turn.streamers import LineStreamer, TextStreamer, ThinkingStreamer
+from essessey_sync.turn.typed_events import (
+    CustomEvent,
+    DoneEvent,
+    ErrorEvent,
+    StartEvent,
+    TextDeltaEvent,
+    TextEndEvent,
+    TextStartEvent,
+    ThinkingDeltaEvent,
+    ThinkingEndEvent,
+    ThinkingStartEvent,
+    ToolCallDeltaEvent,
+    ToolCallEndEvent,
+    ToolCallStartEvent,
+    ToolResultEvent,
+    TypedEvent,
+)
 
 __all__ = [
+    "ANYONE",
     "AppEvent",
     "Block",
     "Broadcast",
     "CannotResume",
     "ConfigurationError",
+    "CustomEvent",
+    "DoneEvent",
+    "ErrorEvent",
     "ErrorInfo",
     "EssesseyError",
     "Event",
     "EventQueue",
+    "EventStore",
     "EventTooLarge",
     "EventsLost",
     "Execution",
+    "Hub",
     "HubClosed",
+    "InMemoryEventStore",
     "InMemorySink",
     "InvalidStreamEvent",
     "LineStreamer",
@@ -77,20 +107,35 @@ __all__ = [
     "SliceSource",
     "SlowConsumer",
     "Source",
+    "StartEvent",
     "StoreUnavailable",
+    "Stream",
     "StreamClosedBeforeTerminal",
+    "StreamEvent",
+    "TextDeltaEvent",
+    "TextEndEvent",
+    "TextStartEvent",
     "TextStreamer",
+    "ThinkingDeltaEvent",
+    "ThinkingEndEvent",
+    "ThinkingStartEvent",
     "ThinkingStreamer",
     "TimelineItem",
     "TooManyReaders",
     "TooManyTurns",
     "ToolCall",
+    "ToolCallDeltaEvent",
+    "ToolCallEndEvent",
+    "ToolCallStartEvent",
+    "ToolResultEvent",
     "TransportError",
+    "Turn",
     "TurnCancelled",
     "TurnFailed",
     "TurnInProgress",
     "TurnNotFound",
     "TurnTooLarge",
+    "TypedEvent",
     "Unavailable",
     "UnsupportedFormat",
     "UpstreamError",
@@ -98,4 +143,5 @@ __all__ = [
     "pipe",
     "reassemble",
     "spawn",
+    "stream_events",
 ]

@@ -165,6 +165,7 @@ class StoreUnavailable(Unavailable):
     """The store cannot be reached or written."""
 
     code = "store_unavailable"
+    while_starting = False  # A client that retries would start the turn again, not resume it.
 
 
 class HubClosed(Unavailable):

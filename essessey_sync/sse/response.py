@@ -30,6 +30,7 @@ class Body(Closing):
         self.heartbeat = heartbeat
         self.encoding = encoding
         self.started = False
+        self.detached = False
         self._closed = False
         self._also_close: list[Callable[[], object]] = []
         self._read = _reader(self.source, encoding)
@@ -52,7 +53,7 @@ class Body(Closing):
 
     def detach(self) -> Iterable[Event]:
         """Hand the source over to another writer. The body is then empty."""
-        source, self.source = self.source, ()
+        source, self.source, self.detached = self.source, (), True
         self._read = lambda timeout: None
         return source
 
@@ -60,9 +61,11 @@ class Body(Closing):
         """Close the source. Safe to repeat, and from another thread."""
         if not self._closed:
             self._closed = True
-            close_if_closable(self.source)
-            while self._also_close:
-                self._also_close.pop()()
+            try:
+                close_if_closable(self.source)
+            finally:
+                while self._also_close:
+                    self._also_close.pop()()
 
 
 def _reader(source: Iterable[Event], encoding: Encoding) -> Callable[[float], bytes | None]:

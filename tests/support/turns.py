@@ -1,5 +1,8 @@
 """Turns to test with."""
 
+import threading
+from concurrent.futures import Future
+
 from essessey_sync import InMemorySink, Publisher
 
 
@@ -26,3 +29,26 @@ def published(produce, **options):
     with Publisher(sink, **options) as pub:
         produce(pub)
     return sink.events
+
+
+class Gated:
+    """A producer that says "one", waits until it is opened, and says "two"."""
+
+    def __init__(self):
+        self.waiting = threading.Event()
+        self._gate = threading.Event()
+        self.outcome = Future()
+
+    def __call__(self, pub):
+        pub.text("one")
+        self.waiting.set()
+        self._gate.wait(60)
+        try:
+            pub.text("two")
+        except Exception as error:
+            self.outcome.set_result(error)
+            raise
+        self.outcome.set_result(None)
+
+    def open(self):
+        self._gate.set()

@@ -1,0 +1,1 @@
+"""Other UI protocols, each a pure translation of a turn's events."""

@@ -1,0 +1,118 @@
+"""One turn's events in this process, shared by all its readers."""
+
+import sys
+import threading
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+from essessey_sync.core.event import Event
+from essessey_sync.core.protocols import Encoder, Encoding
+
+_LEAST_FRAME_BYTES = 64
+
+
+class TurnLog:
+    """An append-only list that readers index with no lock. The event with number n is at n - 1.
+
+    It is written by the turn's producer if that is `local`, and otherwise copied from the store.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_lock",
+        "_renderings",
+        "_watchers",
+        "cut_short",
+        "events",
+        "local",
+        "on_first_read",
+        "total",
+        "turn_id",
+    )
+
+    def __init__(self, turn_id: str) -> None:
+        self.turn_id = turn_id
+        self.events: list[Event] = []
+        # The final length. It is set before the last events are added, so that a reader who sees
+        # the terminal event always knows it for the last.
+        self.total = sys.maxsize
+        self.cut_short = False  # The last event is a verdict, which has no number.
+        self.local = False
+        self.on_first_read: Callable[[], None] | None = None
+        self._lock = threading.Lock()  # Lets nothing be added after the end.
+        self._watchers: dict[Callable[[], object], bool] = {}
+        self._renderings: dict[Encoding, Rendering] = {}
+
+    @property
+    def ended(self) -> bool:
+        return len(self.events) >= self.total
+
+    def append(self, event: Event) -> None:
+        with self._lock:
+            if len(self.events) < self.total:
+                self.events.append(event)
+        if self._watchers:
+            self.notify()
+
+    def extend(self, events: Sequence[Event], *, final: bool, cut_short: bool = False) -> None:
+        with self._lock:
+            if self.ended:
+                return
+            if final:
+                self.cut_short = cut_short
+                self.total = len(self.events) + len(events)
+            self.events.extend(events)
+        self.notify()
+
+    def cut(self, verdict: Event) -> None:
+        """End the log with an error that every reader gets, wherever its cursor is."""
+        self.extend([verdict], final=True, cut_short=True)
+
+    def watch(self, callback: Callable[[], object]) -> None:
+        """Call `callback` once, on the writer's thread, at the next change.
+
+        It must not block or raise. To miss nothing, watch first and look at the log afterwards.
+        """
+        self._watchers[callback] = True
+
+    def unwatch(self, callback: Callable[[], object]) -> None:
+        self._watchers.pop(callback, None)
+
+    def notify(self) -> None:
+        watchers = self._watchers
+        for callback in watchers.copy():
+            if watchers.pop(callback, False):
+                callback()
+
+    def rendering(self, encoding: Encoding) -> "Rendering":
+        with self._lock:
+            if encoding not in self._renderings:
+                self._renderings[encoding] = Rendering(self.events, encoding())
+            return self._renderings[encoding]
+
+
+class Rendering:
+    """A log's events in one encoding, each encoded once for all readers."""
+
+    __slots__ = ("_encode", "_events", "_frames", "_lock")
+
+    def __init__(self, events: list[Event], encode: Encoder) -> None:
+        self._events = events
+        self._encode = encode
+        self._lock = threading.Lock()  # Gives the encoder each event once, in order.
+        self._frames: list[bytes] = []
+
+    def read(self, start: int, stop: int, max_bytes: int) -> tuple[bytes, int]:
+        """Return frames from `start` on, up to the one that passes `max_bytes`, and their stop."""
+        frames = self._frames
+        if stop - start > 1:
+            stop = min(stop, start + max_bytes // _LEAST_FRAME_BYTES + 1)
+        if len(frames) < stop:
+            with self._lock:
+                frames.extend(map(self._encode, self._events[len(frames) : stop]))
+        if stop - start == 1:
+            return frames[start], stop
+        ready = frames[start:stop]
+        del ready[bisect_left(list(accumulate(map(len, ready))), max_bytes) + 1 :]
+        return b"".join(ready), start + len(ready)

@@ -1,0 +1,37 @@
+"""Owners, stream ids and turn ids, as users give them."""
+
+import enum
+import re
+from uuid import UUID
+
+
+class Anyone(enum.Enum):
+    ANYONE = "anyone"
+
+    def __repr__(self) -> str:
+        return "ANYONE"
+
+
+ANYONE = Anyone.ANYONE
+"""The owner of public streams."""
+
+Name = str | int | UUID
+Owner = Name | Anyone
+
+is_turn_id = re.compile(r"[A-Za-z0-9_-]{22}").fullmatch
+
+
+def owner_text(owner: Owner) -> str | None:
+    """Return the owner as it is compared and stored, with None for `ANYONE`."""
+    if owner is None:
+        raise TypeError(
+            "owner is None, which would let every anonymous visitor share the stream. "
+            "Pass the user's or the session's id, or ANYONE for a public stream."
+        )
+    return None if owner is ANYONE else name_text("owner", owner)
+
+
+def name_text(what: str, name: object) -> str:
+    if isinstance(name, bool) or not isinstance(name, str | int | UUID):
+        raise TypeError(f"{what} must be a str, an int or a UUID, not {type(name).__name__}.")
+    return str(name)

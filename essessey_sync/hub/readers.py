@@ -1,0 +1,50 @@
+"""The open cursors of one process."""
+
+import threading
+import weakref
+
+from essessey_sync.errors import CannotResume, TooManyReaders
+from essessey_sync.hub.cursor import Cursor
+from essessey_sync.hub.log import TurnLog
+from essessey_sync.hub.settings import Settings
+
+
+class Readers:
+    """Counts cursors against the limit. One that is dropped without `close()` stops counting."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._lock = threading.RLock()  # Guards the set. A finalizer may close a cursor under it.
+        self._cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()
+
+    def open(self, log: TurnLog | None, position: int, *, limited: bool) -> Cursor:
+        """Return a cursor after `position` events. It is closed if the reader has them all."""
+        if log is not None and log.local and not log.ended and position > len(log.events):
+            raise CannotResume("The turn has no event with that id.")
+        cursor = Cursor(log, position, self._settings, self._remove)
+        cursor.has_news()
+        if cursor.log is not None:
+            with self._lock:
+                if limited and len(self._cursors) >= self._settings.max_readers:
+                    raise TooManyReaders(f"This process already has {len(self._cursors)} readers.")
+                self._cursors.add(cursor)
+        return cursor
+
+    def all(self) -> list[Cursor]:
+        with self._lock:
+            return list(self._cursors)
+
+    def release_followers(self) -> None:
+        """Let go of those who follow another process's live turn and will reconnect."""
+        logs = set()
+        for cursor in self.all():
+            log = cursor.log
+            if cursor.resumable and log is not None and not (log.local or log.ended):
+                cursor.close()
+                logs.add(log)
+        for log in logs:
+            log.notify()
+
+    def _remove(self, cursor: Cursor) -> None:
+        with self._lock:
+            self._cursors.discard(cursor)

@@ -1,0 +1,78 @@
+"""What can be set on a hub."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, TypedDict
+
+from essessey_sync.errors import ConfigurationError
+
+
+class Options(TypedDict, total=False):
+    """The keywords of a hub's constructor. `Settings` has their defaults."""
+
+    ttl: float
+    lease: float
+    claim_timeout: float
+    max_duration: float
+    outage_limit: float
+    shutdown_grace: float
+    heartbeat: float
+    stall_timeout: float
+    max_turns: int
+    max_readers: int
+    max_turn_bytes: int
+    eager: bool
+    on_lost: Callable[[Any], object] | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Times are in seconds, and counts are per process. docs/api.md explains each."""
+
+    ttl: float = 3600
+    lease: float = 15
+    claim_timeout: float = 300
+    max_duration: float = 3600
+    outage_limit: float = 120
+    shutdown_grace: float = 5
+    heartbeat: float = 15
+    stall_timeout: float = 30
+    max_turns: int = 1000
+    max_readers: int = 20_000
+    max_turn_bytes: int = 64 * 1024 * 1024
+    eager: bool = False
+    on_lost: Callable[[Any], object] | None = None
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> "Settings":
+        known = [field.name for field in fields(cls)]
+        for name, value in options.items():
+            if name not in known:
+                raise ConfigurationError(
+                    f"{name!r} is not a setting of the hub. They are: store, {', '.join(known)}."
+                )
+            if name == "on_lost":
+                if value is not None and not callable(value):
+                    raise ConfigurationError("on_lost must be a function that takes the turn.")
+            elif name == "eager":
+                if value not in (True, False):
+                    raise ConfigurationError(f"eager must be True or False, not {value!r}.")
+            elif (name, value) != ("shutdown_grace", 0):
+                require_positive(name, value)
+        return cls(**options)
+
+    @property
+    def tick(self) -> float:
+        """The time between two sweeps for lapsed leases, and the grace that a sweep gives."""
+        return min(1.0, self.lease / 10)
+
+    @property
+    def hold(self) -> float:
+        """How long a renewal lasts. It leaves time for two sweeps and a grace within `lease`."""
+        return self.lease - 4 * self.tick
+
+
+def require_positive(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ConfigurationError(f"{name} must be a finite number above zero, not {value!r}.")

@@ -1,0 +1,1 @@
+"""The store for many hosts. docs/stores.md describes its layout."""

@@ -1,0 +1,42 @@
+"""Fixtures for every store."""
+
+import secrets
+
+import pytest
+
+from essessey_sync import Hub, stores
+from tests.support.servers import redis_server
+
+
+@pytest.fixture(scope="session")
+def redis(tmp_path_factory):
+    with redis_server(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture(params=["memory", "sqlite", pytest.param("redis", marks=pytest.mark.slow)])
+def store_url(request, tmp_path):
+    """The URL of an empty store."""
+    if request.param == "redis":
+        return f"{request.getfixturevalue('redis').url}?prefix={secrets.token_hex(6)}"
+    return f"sqlite:///{tmp_path}/turns.db" if request.param == "sqlite" else "memory://"
+
+
+@pytest.fixture
+def make_hub(store_url):
+    """Makes hubs on one store. Each has its own logs and threads, as another process would."""
+    in_memory = stores.from_url(store_url) if store_url == "memory://" else None
+    hubs = []
+
+    def make(**options):
+        hubs.append(Hub(in_memory or store_url, **options))
+        return hubs[-1]
+
+    yield make
+    for hub in hubs:
+        hub.close(0)
+
+
+@pytest.fixture
+def hub(make_hub):
+    return make_hub()
