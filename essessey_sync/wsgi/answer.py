@@ -1,0 +1,127 @@
+"""The HTTP answer for a turn, a source or one of the hub's errors."""
+
+import logging
+import random
+from collections.abc import Iterable
+from importlib.resources import files
+from typing import NamedTuple
+
+from essessey_sync import sse
+from essessey_sync.core.event import Event
+from essessey_sync.core.jsontext import encode
+from essessey_sync.core.protocols import close_if_closable
+from essessey_sync.errors import (
+    CannotResume,
+    EssesseyError,
+    StoreUnavailable,
+    TooManyReaders,
+    TurnInProgress,
+    TurnNotFound,
+    Unavailable,
+)
+from essessey_sync.hub.host import Request
+from essessey_sync.hub.turn import NoTurn, Turn
+from essessey_sync.turn.publisher import Context
+from essessey_sync.turn.spawn import SpawnedTurn
+from essessey_sync.wsgi.request import (
+    HAS_ROOM,
+    STREAMS_A_TURN,
+    Environ,
+    read_request,
+    warn_of_sync_worker,
+)
+
+logger = logging.getLogger(__name__)
+
+Streamable = Turn | Iterable[Event] | None
+
+ERROR_STATUSES: dict[type[EssesseyError], int] = {
+    TurnNotFound: 404,
+    TurnInProgress: 409,
+    CannotResume: 410,
+    Unavailable: 503,
+}
+_RETRY_SECONDS = 2
+_NO_STORE = {"Cache-Control": "no-store"}
+
+
+class Answer(NamedTuple):
+    status: int
+    headers: dict[str, str]
+    body: bytes | sse.Body
+
+
+def stream_answer(
+    environ: Environ, what: Streamable, *, context: Context, resume_url: str | None
+) -> Answer:
+    """Answer with a turn from its resume point, or with any source. `context` is for a spawn."""
+    if callable(what) or isinstance(what, str | bytes):
+        raise TypeError(
+            f"Expected a turn or a source of events, and got {type(what).__name__}. "
+            "Pass hub.start(produce, ...) or spawn(produce)."
+        )
+    request = read_request(environ)
+    headers = sse.HEADERS | ({"Content-Location": resume_url} if resume_url else {})
+    warn_of_sync_worker(environ)
+    try:
+        body = _body(environ, request, what, context, has_resume_url=bool(resume_url))
+    except (CannotResume, Unavailable) as error:
+        return error_answer(environ, error)
+    if body is None:
+        return Answer(204, dict(_NO_STORE), b"")
+    if request.method == "HEAD":
+        body.close()  # Django would run it to its end.
+    return Answer(200, headers, body)
+
+
+def _body(
+    environ: Environ, request: Request, what: Streamable, context: Context, *, has_resume_url: bool
+) -> sse.Body | None:
+    if isinstance(what, NoTurn) and request.method == "HEAD":
+        return sse.body([])
+    if isinstance(what, Turn):
+        # Refusing the request that started a turn would make its client start another.
+        limited = not what._is_new
+        cursor = what._open(None if what._is_new else request.last_event_id, limited=limited)
+        if cursor.log is None:
+            return None
+        if limited and HAS_ROOM in environ and not environ[HAS_ROOM]():
+            cursor.close()
+            raise TooManyReaders("This worker has no descriptors left for another reader.")
+        environ.get(STREAMS_A_TURN, []).append(True)
+        cursor.resumable = has_resume_url or (request.method == "GET" and not what._is_new)
+        return sse.body(cursor, heartbeat=cursor.settings.heartbeat)
+    if isinstance(what, SpawnedTurn):
+        if request.method == "GET" and request.last_event_id:  # A reconnect, with nothing kept.
+            close_if_closable(what)
+            return None
+        what.context = context
+    return None if what is None else sse.body(what)
+
+
+def error_answer(environ: Environ, error: EssesseyError) -> Answer:
+    """Answer for an error that is one of `ERROR_STATUSES`."""
+    message = str(error)
+    resumable = isinstance(error, TooManyReaders)
+    if isinstance(error, StoreUnavailable):
+        logger.error("A request was refused: %s", error)
+        message = "The store is unavailable."  # The cause names hosts and paths.
+        resumable = not error.while_starting
+    if resumable and read_request(environ).from_event_source:
+        # Any other status would stop an EventSource for good. The jitter spreads the retries.
+        return Answer(
+            200, dict(sse.HEADERS), sse.frame_retry(_RETRY_SECONDS * random.uniform(1, 2))
+        )
+    status = next(status for kind, status in ERROR_STATUSES.items() if isinstance(error, kind))
+    headers = {"Content-Type": "application/json", **_NO_STORE}
+    if status == 503:
+        headers["Retry-After"] = str(_RETRY_SECONDS)
+    cause = {"type": "error", "error": {"type": error.code, "message": message}}
+    return Answer(status, headers, encode(cause))
+
+
+def client_answer() -> Answer:
+    """Answer with the browser client."""
+    script = files("essessey_sync").joinpath("static", "essessey", "client.js").read_bytes()
+    headers = {"Content-Type": "text/javascript; charset=utf-8", "Cache-Control": "max-age=300"}
+    return Answer(200, headers, script)
