@@ -21,7 +21,7 @@ SEQUENCE_HEADER = "Essessey-Seq"
 # longest name that `Publisher.event` allows, with every byte escaped.
 _MAX_SUBJECT_BYTES = 3072
 _MAX_PREFIX_BYTES = 1024
-_MIN_EPOCH_LENGTH = 16
+_MIN_EPOCH_LENGTH = 22  # A publisher's is 128 random bits.
 
 _is_literal = re.compile(r"[^ .*>]+(?:\.[^ .*>]+)*").fullmatch
 _needs_escape = re.compile(r"[^A-Za-z0-9_.~-]").search
@@ -80,8 +80,8 @@ def read(subject: str, data: bytes, headers: Headers | None) -> tuple[Event, int
 
 def turn_of(event_id: str | None) -> str:
     """Return the epoch of a publisher's id. All other events count as one turn, `""`."""
-    epoch, number = split_event_id(event_id or "")
-    return epoch if len(epoch) >= _MIN_EPOCH_LENGTH and number.isdecimal() else ""
+    epoch, _ = split_event_id(event_id or "")
+    return epoch if len(epoch) >= _MIN_EPOCH_LENGTH else ""
 
 
 def _token(text: str) -> str:
