@@ -26,6 +26,7 @@ from essessey_sync.wsgi.request import read_request
 
 with needs_extra("flask"):
     from flask import Flask, Response, current_app, has_app_context, has_request_context, request
+    from werkzeug.wsgi import ClosingIterator
 
 
 class FlaskHub(Hub):
@@ -124,3 +125,46 @@ def _streaming_class(base: Any) -> Any:
             return body
 
     return EventStreamResponse
+
+
+def websocket_response(
+    turn_or_source: Streamable,
+    *,
+    origins: Iterable[str] = (),
+    timeout: float = 60.0,
+    max_client_bytes: int = 16_384,
+) -> Response:
+    """Like `sse_response`, for a route with `websocket=True`. It holds the request's thread.
+
+    Pages of another origin are refused unless it is in `origins`. A client has `timeout` seconds
+    to read or to answer a ping, and may send `max_client_bytes` between pings, which are ignored.
+    """
+    from essessey_sync.wsgi.websocket import websocket_answer  # This needs the `ws` extra.
+
+    answer = websocket_answer(
+        request.environ,
+        turn_or_source,
+        context=current_app.app_context,
+        origins=origins,
+        timeout=timeout,
+        max_client_bytes=max_client_bytes,
+    )
+    if isinstance(answer, Answer):
+        return _response(answer)
+    plain: Any = current_app.response_class
+    response: Response = _upgrading_class(plain)(status=101)
+    response.upgrade = answer  # type: ignore[attr-defined]
+    response.call_on_close(answer.close)
+    return response
+
+
+@functools.cache
+def _upgrading_class(base: Any) -> Any:
+    class WebSocketResponse(base):  # type: ignore[misc]
+        def get_app_iter(self, environ: Any) -> Iterable[bytes]:
+            body: Iterable[bytes] = super().get_app_iter(environ)
+            if self.status_code == 101:  # Otherwise a hook has refused the request.
+                body = ClosingIterator(self.upgrade.serve(self.headers.items()), self.close)
+            return body
+
+    return WebSocketResponse
