@@ -33,4 +33,5 @@ $(VENV)/.demo: setup.cfg examples/flask_app/requirements.txt | $(BIN)/python
 
 $(VENV)/.dev: setup.cfg requirements-dev.txt | $(BIN)/python
 	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/gunicorn-23 gunicorn==23.0.0
 	touch $@

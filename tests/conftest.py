@@ -1,11 +1,24 @@
-"""Fixtures for every store."""
+"""Fixtures for every store, and for the oldest gunicorn."""
 
+import os
 import secrets
+import sys
+from pathlib import Path
 
 import pytest
 
 from essessey_sync import Hub, stores
-from tests.support.servers import redis_server
+from tests.support.corpus import ROOT
+from tests.support.servers import missing, redis_server
+
+
+@pytest.fixture(scope="session")
+def gunicorn_23():
+    """What to add to a server's environment to run gunicorn 23."""
+    folder = Path(sys.prefix, "gunicorn-23")
+    if not folder.is_dir():
+        missing(f"gunicorn 23 is not installed: pip install --target {folder} gunicorn==23.0.0")
+    return {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}", "GUNICORN_VERSION": "23"}
 
 
 @pytest.fixture(scope="session")

@@ -21,12 +21,15 @@ OUR_WORKER = "essessey_sync.gunicorn.Worker"
 _handed_out = set()
 
 
+def missing(advice):
+    """Skip the test for want of a program, or fail it in CI."""
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(advice)
+
+
 def program(name):
-    """Return the path of a program. A missing one skips the test, or fails it in CI."""
     path = shutil.which(name, path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
     if path is None:
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop(f"{name} is not installed: apt-get install {'nodejs' if name == 'node' else name}")
+        missing(f"{name} is not installed: apt-get install {'nodejs' if name == 'node' else name}")
     return path
 
 
