@@ -51,6 +51,8 @@ class WaitingSource(Closing):
 
     __slots__ = ()
 
+    wakes_on_close = True  # Any source may set this, to be closed while another thread reads it.
+
     @abstractmethod
     def get_batch(self, timeout: float | None = None, limit: int = BATCH_LIMIT) -> list[Event]:
         """Wait for one event, then return all that are ready, or `[]` at the end.

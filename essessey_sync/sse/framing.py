@@ -8,7 +8,6 @@ from typing import Protocol
 from essessey_sync.core.event import Event
 
 _split_lines = re.compile(rb"\r\n|\r|\n").split
-_has_forbidden = re.compile("[\r\n\0]").search
 
 
 def frame(event: Event) -> bytes:
@@ -20,7 +19,7 @@ def frame(event: Event) -> bytes:
     else:
         head = f"id: {id}\nevent: {name}\ndata: " if name else f"id: {id}\ndata: "
         checked = name + id
-    if not checked.isprintable() and _has_forbidden(checked):
+    if "\n" in checked or "\r" in checked or "\0" in checked:
         raise ValueError("An SSE event's name and id cannot hold CR, LF or NUL.")
     if 10 in data or 13 in data:  # As ints, these are found several times faster than as bytes.
         data = b"\ndata: ".join(_split_lines(data))

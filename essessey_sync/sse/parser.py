@@ -20,9 +20,10 @@ _BOM = b"\xef\xbb\xbf"
 _MAX_RETRY_DIGITS = 18
 
 # The shape that nearly every event has. Any other goes through `_take_line`.
-_USUAL = rb"(?:id: (.*+)\n)?+(?:event: (.*+)\n)?+data: (.*+)"
+# (Possessive groups would be a little faster, but they match wrongly before Python 3.11.5.)
+_USUAL = r"(?:id: (.++)\n|)(?:event: (.*+)\n|)data: (.*+)\n\n"
 _match_usual = re.compile(_USUAL).fullmatch
-_match_usual_chunk = re.compile(_USUAL + rb"\n\n").fullmatch
+_find_usual_or_other = re.compile(_USUAL + r"|((?s:.*?)\n\n)").findall
 _match_known_field = re.compile(rb"(?:data|event|id|retry|)(?::|$)").match
 
 
@@ -70,7 +71,7 @@ class SSESource(Closing):
         close_if_closable(self._stream)
 
     def _parse(self, chunks: Iterator[bytes]) -> Iterator[Event]:
-        limit = self._max_event_bytes
+        fast_limit = self._max_event_bytes // 3  # Replacing a bad byte makes it three.
         after_cr = False
         between_events = True
         for chunk in chunks:
@@ -82,32 +83,26 @@ class SSESource(Closing):
                 trimmed = chunk.removeprefix(b"\n") if after_cr else chunk
                 after_cr = chunk.endswith(b"\r")
                 chunk = trimmed.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-            plain = len(chunk) <= limit and 0 not in chunk
-            ascii_only = chunk.isascii()
-            if plain and between_events and ascii_only and (usual := _match_usual_chunk(chunk)):
-                id, name, data = usual.groups()
-                if id is not None:
-                    self._last_id = id.decode()
-                yield Event(name.decode() if name else "message", data, self._last_id)
-                continue
-            *blocks, rest = chunk.split(b"\n\n")
-            for block in blocks:
-                if (
-                    plain
-                    and between_events
-                    and (ascii_only or _is_utf8(block))
-                    and (usual := _match_usual(block))
-                ):
+            if len(chunk) <= fast_limit and 0 not in chunk:
+                if between_events and (usual := _match_usual(chunk.decode("utf-8", "replace"))):
                     id, name, data = usual.groups()
-                    if id is not None:
-                        self._last_id = id.decode()
-                    yield Event(name.decode() if name else "message", data, self._last_id)
-                else:
-                    yield from self._take_lines(block + b"\n\n")
-                    between_events = True
-            if rest:
-                yield from self._take_lines(rest)
-                between_events = not (self._line or self._data or self._name) and self._id is None
+                    if id:
+                        self._last_id = id
+                    yield Event(name or "message", data.encode(), self._last_id)
+                    continue
+                if (stop := chunk.rfind(b"\n\n") + 2) > 1:
+                    start = 0 if between_events else chunk.find(b"\n\n") + 2
+                    yield from self._take_lines(chunk[:start])
+                    whole, chunk = chunk[start:stop].decode("utf-8", "replace"), chunk[stop:]
+                    for id, name, data, other in _find_usual_or_other(whole):
+                        if other:
+                            yield from self._take_lines(other.encode())
+                            continue
+                        if id:
+                            self._last_id = id
+                        yield Event(name or "message", data.encode(), self._last_id)
+            yield from self._take_lines(chunk)
+            between_events = not (self._line or self._data or self._name) and self._id is None
         if self._line and self._on_stray_line and not _match_known_field(self._line):
             self._on_stray_line(bytes(self._line))
 
@@ -188,11 +183,3 @@ def _as_bytes(chunk: Any) -> bytes:
             "Open a file with 'rb', and read a response as bytes, not as text or lines."
         )
     return bytes(chunk)
-
-
-def _is_utf8(data: bytes) -> bool:
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return False
-    return True

@@ -6,7 +6,8 @@ The rules that it keeps:
 - A block starts once, and takes deltas until it stops. Blocks may interleave.
 - An event that breaks a rule, or does not parse, is logged, counted and passed over. A tool call
   that may have lost a fragment that way is never runnable.
-- A turn whose start was missed is `truncated`, however it ends, unless it failed.
+- A turn whose start was missed is `truncated`, however it ends, unless it failed. So is one
+  that another turn's start interrupts.
 """
 
 import logging
@@ -17,6 +18,7 @@ import msgspec
 from msgspec import Struct
 
 from essessey_sync.core.event import Event
+from essessey_sync.core.jsontext import NOT_JSON
 from essessey_sync.errors import InvalidStreamEvent
 from essessey_sync.turn import wire
 from essessey_sync.turn.block_state import BlockState
@@ -54,6 +56,7 @@ class _BlockStop(Struct):
 
 class _Message(Struct):
     id: str | None = None
+    content: list[dict[str, Any]] | None = None
     stream_id: str | None = None
     model: str | None = None
     stop_reason: str | None = None
@@ -76,8 +79,9 @@ _decode_delta = msgspec.json.Decoder(_BlockDelta).decode
 class Accumulator:
     """Feed it events and take snapshots. If `strict`, a broken rule is `InvalidStreamEvent`."""
 
-    def __init__(self, *, strict: bool = False) -> None:
+    def __init__(self, *, strict: bool = False, quiet: bool = False) -> None:
         self._strict = strict
+        self._logged_skips = 0 if quiet else _LOGGED_SKIPS
         self.stream_id = ""
         self.message_id = ""
         self.model = ""
@@ -120,7 +124,9 @@ class Accumulator:
             if self._strict:
                 raise
             self._skip(event, "it cannot follow the events before it")
-        except (ValueError, KeyError, RecursionError):
+            if self.ended:
+                return "end", None, ""
+        except (*NOT_JSON, KeyError):
             self._skip(event, "its payload is malformed")
             if event.event in (wire.BLOCK_DELTA, "message"):
                 for block in self.open_blocks.values():
@@ -221,12 +227,18 @@ class Accumulator:
 
     def _start(self, message: _Message) -> None:
         if self.started or self.blocks:
+            if (message.id or "") != self.message_id:  # What follows would be spliced on.
+                self.truncate(ErrorInfo(InvalidStreamEvent.code, "Another turn began."))
             raise InvalidStreamEvent("A message_start came when the turn had already begun.")
         self.started = True
+        self.stop_reason = message.stop_reason or self.stop_reason
         self.message_id = message.id or ""
         self.stream_id = message.stream_id or ""
         self.model = message.model or self.model
         self._revise_usage(message.usage)
+        for index, content_block in enumerate(message.content or ()):  # These come whole.
+            self._start_block(_BlockStart(index, content_block))
+            self.open_blocks.pop(index).closed = True
 
     def _start_block(self, start: _BlockStart) -> BlockState:
         if start.index in self.blocks:
@@ -246,6 +258,8 @@ class Accumulator:
     def _join_midway(self, payload: _BlockDelta) -> BlockState:
         """Keep the prose of a block whose start was missed along with the turn's."""
         kind = payload.delta.type.removesuffix("_delta")
+        if payload.index in self.blocks:
+            self.blocks[payload.index].damaged = True
         if self.started or self._strict or kind not in ("text", "thinking"):
             raise InvalidStreamEvent(f"A delta came for block {payload.index}, which is not open.")
         return self._start_block(_BlockStart(payload.index, {"type": kind}))
@@ -260,7 +274,7 @@ class Accumulator:
         """An `error` ends the turn even if its payload says nothing of use."""
         try:
             payload = event.json()
-        except (ValueError, RecursionError):
+        except NOT_JSON:
             payload = None
         payload = payload if isinstance(payload, dict) else {}
         error = payload.get("error")
@@ -277,5 +291,5 @@ class Accumulator:
 
     def _skip(self, event: Event, why: str) -> None:
         self.skipped += 1
-        if self.skipped <= _LOGGED_SKIPS:
+        if self.skipped <= self._logged_skips:
             logger.warning("Skipped a %.64r event: %s.", event.event, why)

@@ -51,8 +51,12 @@ class Block(Closing):
             if not _has_surrogate(chunk):
                 self._send(chunk)
                 return
+        self.write_unchecked(chunk)
+
+    def write_unchecked(self, chunk: str) -> None:
+        """Write with the lock held, even if a cancel is waiting for it."""
         if has_content(chunk):
-            text = self._half_pair + chunk
+            text = "".join((self._half_pair, chunk))
             self._half_pair = text[-1] if "\ud800" <= text[-1] <= "\udbff" else ""
             text = mend_surrogates(text.removesuffix(self._half_pair))
             for start in range(0, len(text), MAX_DELTA_CHARS):

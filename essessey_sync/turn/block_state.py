@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from essessey_sync.core.jsontext import encode
+from essessey_sync.core.jsontext import NOT_JSON, encode
 from essessey_sync.turn import wire
 from essessey_sync.turn.parsed import ContentBlock, ToolCall
 
@@ -102,5 +102,5 @@ class BlockState:
 def _parse(arguments: str) -> Any:
     try:
         return msgspec.json.decode(arguments)
-    except (ValueError, RecursionError):
+    except NOT_JSON:
         return None

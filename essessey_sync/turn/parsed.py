@@ -146,9 +146,11 @@ class ParsedStream(Struct, frozen=True, kw_only=True):
                 f"format {FORMAT_VERSION}. Upgrade essessey_sync."
             )
         try:
-            return msgspec.convert(saved, cls)
-        except msgspec.ValidationError as error:
-            raise UnsupportedFormat(f"The saved message is damaged: {error}") from error
+            message = msgspec.convert(saved, cls)
+            _ = message.timeline, message.runnable_tool_calls  # These read every block.
+        except (msgspec.ValidationError, ValueError, LookupError, TypeError) as error:
+            raise UnsupportedFormat(f"The saved message is damaged: {error!r}") from error
+        return message
 
     def _calls_by_position(self) -> dict[int, ToolCall]:
         uses = (item for item in enumerate(self.blocks) if item[1]["type"] == "tool_use")

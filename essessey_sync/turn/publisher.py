@@ -42,6 +42,9 @@ class Publisher:
 
     As a context manager it starts the turn, and ends it with `finish()`, or with an `error` event
     if an exception passes through. `context` is entered by each thread that runs a tool.
+
+    The sink is called under the publisher's lock. It may take a snapshot, but to stop the turn it
+    raises: it must not publish or cancel from inside `emit`.
     """
 
     def __init__(
@@ -71,6 +74,7 @@ class Publisher:
         self._last_round = Ending()
         self._before_finish: dict[Callable[[], None], None] = {}
         self._cancel_callbacks: list[Callable[[], object]] = []
+        self._stops: list[Ending] = []  # What each `cancel()` asked for. The first one counts.
 
     def __enter__(self) -> Self:
         self.start()
@@ -120,7 +124,7 @@ class Publisher:
         """Publish a whole call. `input` is its arguments, as a value or as JSON text."""
         arguments = _as_text({} if input is None else input)
         with self._lock, self.open_tool_call(id, name) as call:
-            call.write(arguments)
+            call.write_unchecked(arguments)  # Or a cancel could leave it whole, and empty.
 
     def open_tool_call(self, id: str, name: str) -> Block:
         """Start a call whose argument JSON is written in fragments. Several may be open."""
@@ -136,7 +140,7 @@ class Publisher:
             {"is_error": True} if is_error else {}
         )
         with self._lock, self.open_block(start) as block:
-            block.write(text)
+            block.write_unchecked(text)
 
     def open_block(self, content_block: ContentBlock) -> Block:
         """Start any block. It stays open until it is closed or the turn ends."""
@@ -191,7 +195,7 @@ class Publisher:
         counts = input_tokens, output_tokens, cache_read_input_tokens, cache_creation_input_tokens
         spent = Usage(*(int(count or 0) for count in counts))
         with self._lock:
-            self._outbox.require_live()
+            self.start()
             self._message.usage += spent
 
     def end_round(self, stop_reason: str, stop_sequence: str | None = None) -> None:
@@ -253,13 +257,14 @@ class Publisher:
         """Stop the turn from any thread: as `cancelled`, or as failed with `error`."""
         if self._outbox.ended:
             return
+        self._stops.append(Ending(error=error) if error else Ending("cancelled"))
         self._outbox.cancelled = True  # Before the lock, which a busy producer seldom lets go of.
         for callback in list(self._cancel_callbacks):
             try:
                 callback()
             except Exception:
                 logger.exception("A cancel callback failed.")
-        self._end(Ending(error=error) if error else Ending("cancelled"))
+        self._end(self._stops[0])
 
     @property
     def cancelled(self) -> bool:

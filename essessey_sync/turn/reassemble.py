@@ -26,15 +26,20 @@ def reassemble(source: Iterable[Event]) -> ParsedStream:
             if accumulator.status != "streaming":
                 break
     except Exception as failure:
-        if event is not None and not hasattr(event, "event"):
-            raise TypeError(
-                f"Expected events, and got {type(event).__name__}. "
-                "Wrap SSE bytes in essessey_sync.sse.SSESource."
-            ) from None
+        check_event(event)
         logger.warning("The source failed before the turn ended.", exc_info=True)
         accumulator.truncate(source_error(failure))
     accumulator.truncate()
     return accumulator.snapshot()
+
+
+def check_event(event: object) -> None:
+    """Explain a failure that came from reading something other than events."""
+    if event is not None and not hasattr(event, "event"):
+        raise TypeError(
+            f"Expected events, and got {type(event).__name__}. "
+            "Wrap SSE bytes in essessey_sync.sse.SSESource."
+        ) from None
 
 
 def source_error(failure: BaseException) -> ErrorInfo:

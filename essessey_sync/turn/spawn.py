@@ -7,6 +7,7 @@ from contextlib import nullcontext, suppress
 from essessey_sync.core.event import Event
 from essessey_sync.core.protocols import BATCH_LIMIT, WaitingSource
 from essessey_sync.core.queue import EventQueue
+from essessey_sync.errors import SinkClosed
 from essessey_sync.turn import wire
 from essessey_sync.turn.publisher import Context, Producer, Publisher
 
@@ -30,9 +31,8 @@ class SpawnedTurn(WaitingSource):
     def emit(self, event: Event) -> None:
         try:
             self._queue.emit(event)
-        except Exception:
-            if not self._pub.cancelled:  # Otherwise the reader has left, and nobody misses it.
-                raise
+        except SinkClosed:  # The reader has left, and the turn is already cancelled or ending.
+            return
         if event.event in wire.TERMINAL:
             self._queue.close()
 
