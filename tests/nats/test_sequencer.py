@@ -3,7 +3,9 @@ import random
 import pytest
 
 from essessey_sync import Event, EventsLost, SlowConsumer
+from essessey_sync.hub.verdicts import RESERVED_NUMBER
 from essessey_sync.nats.sequencer import Sequencer
+from essessey_sync.turn.outbox import join_event_id, split_event_id
 from tests.support.turns import published, rich_turn
 
 
@@ -58,6 +60,13 @@ def test_a_disconnect_among_messages_with_no_numbers_is_a_loss():
 
 def test_ids_of_the_applications_own_are_not_taken_for_different_turns():
     events = [Event("tick", b"1", f"{1700000000 + n}.5") for n in range(3)]
+    assert sequenced(numbered(events)) == events
+
+
+def test_an_ending_that_the_hub_wrote_belongs_to_its_turn():
+    events = published(rich_turn)[:5]
+    epoch, _ = split_event_id(events[0].id)
+    events.append(Event("error", b"{}", join_event_id(epoch, RESERVED_NUMBER)))
     assert sequenced(numbered(events)) == events
 
 

@@ -1,4 +1,5 @@
 import json
+import threading
 import urllib.request
 
 import pytest
@@ -147,6 +148,31 @@ def test_a_turn_goes_on_across_a_server_restart_that_lost_nothing(own_server):
         pipe(events[5:], sink)
         own_server.start()
         assert list(source) == events[5:]
+
+
+def test_what_was_sent_while_the_reader_was_reconnecting_shows_as_a_loss():
+    events, may_connect = published(rich_turn), threading.Event()
+    options = {"timeout": 20, "reconnect_time_wait": 0.05}
+    may_connect.set()
+    with (
+        nats_server("--auth", "t") as server,
+        connect(server.url, token="t", **options) as writer,
+        connect(server.url, token=lambda: may_connect.wait(60) and "t", **options) as reader,
+    ):
+        source, sink = NatsSource(reader, "p"), NatsSink(writer, "p")
+        pipe(events[:5], sink)
+        assert read(source, 5) == events[:5]
+        may_connect.clear()
+        server.stop()
+        wait_until(lambda: not (writer.connected or reader.connected))
+        server.start()
+        pipe(events[5:8], sink)
+        writer.flush()
+        may_connect.set()
+        reader.flush()
+        pipe(events[8:], sink)
+        with pytest.raises(EventsLost, match="3 of"):
+            source.get(20)
 
 
 def test_a_server_restart_among_messages_with_no_headers_is_a_loss(own_server):
