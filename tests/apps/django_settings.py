@@ -12,9 +12,8 @@ MIDDLEWARE = [
     "essessey_sync.django.HubMiddleware",
     *os.environ.get("MORE_MIDDLEWARE", "").split(),
 ]
-DATABASES = {
-    "default": {"ENGINE": "django.db.backends.sqlite3", "NAME": scripts.scratch("django.db")}
-}
+_FILE = {"NAME": scripts.scratch("django.db")}  # One in memory would never close.
+DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3", **_FILE, "TEST": dict(_FILE)}}
 ESSESSEY = {name.upper(): value for name, value in scripts.hub_options().items()}
 LOGGING = {
     "version": 1,

@@ -1,3 +1,7 @@
+import gc
+import threading
+import tracemalloc
+
 from flask import Flask, request
 
 from essessey_sync.flask import FlaskHub, sse_response
@@ -26,6 +30,16 @@ def create_app(**options):
     @app.get("/stats")
     def stats():
         return scripts.stats(hub)
+
+    @app.post("/v1/messages")  # Where Anthropic's SDKs post.
+    def messages():
+        return sse_response(hub.start(scripts.producer({}), owner=1))
+
+    @app.get("/footprint")
+    def footprint():
+        gc.collect()
+        threads = sorted(thread.name for thread in threading.enumerate())
+        return {"threads": threads, "bytes": tracemalloc.get_traced_memory()[0]}
 
     return app
 

@@ -14,7 +14,8 @@ def scratch(name):
 
 
 def record(kind, *fields):
-    with scratch(kind).open("a") as file:
+    # Not pathlib, whose interning of names would show in the test for leaks.
+    with open(os.path.join(os.environ["SCRATCH"], kind), "a") as file:
         file.write(json.dumps(fields) + "\n")
 
 

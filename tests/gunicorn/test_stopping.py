@@ -1,0 +1,91 @@
+"""What becomes of turns and readers when a worker is told to stop."""
+
+import signal
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from essessey_sync import Hub, reassemble
+from essessey_sync.sse import SSESource
+from tests.apps.scripts import counted
+from tests.support.site import read_until_text, records, request, stats, stream
+from tests.support.turns import Gated
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def store(tmp_path):
+    return f"sqlite:///{tmp_path}/turns.db"
+
+
+def is_accepting(worker):
+    with suppress(psutil.NoSuchProcess):
+        return any(each.status == psutil.CONN_LISTEN for each in worker.net_connections())
+    return False
+
+
+def test_a_hup_under_100_live_turns_loses_none(serve, store, tmp_path):
+    with serve(store=store, workers=2, threads=4) as site:
+        sources = [
+            stream(site, "POST", f"/turn/{n}?gate=g&count=50&delay=0.01") for n in range(100)
+        ]
+        old = site.workers
+        site.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: not any(map(is_accepting, old)))
+        sources.append(stream(site, "GET", "/turn/0"))  # From a new worker.
+        (tmp_path / "g").touch()
+        messages = list(map(reassemble, sources))
+        assert {(each.status, each.text) for each in messages} == {("completed", counted(50))}
+        assert not psutil.wait_procs(old, timeout=20)[1]
+        assert len(records(tmp_path, "finished")) == 100
+        assert "Traceback" not in site.log
+
+
+@pytest.mark.parametrize("cause", ["TERM", "max-requests"])
+def test_a_turn_finishes_past_the_workers_timeout(serve, tmp_path, cause):
+    limit = ["--max-requests", "2"] if cause == "max-requests" else []
+    with serve("--timeout", "2", *limit) as site:
+        source = stream(site, "POST", "/turn/a?gate=g")
+        if cause == "TERM":
+            site.process.terminate()
+        else:
+            stats(site)
+        time.sleep(3.5)  # What is tested is that this much time can pass.
+        (tmp_path / "g").touch()
+        assert reassemble(source).status == "completed"
+        assert "TIMEOUT" not in site.log
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT], ids=["TERM", "INT"])
+def test_a_turn_that_does_not_fit_ends_with_a_shutdown_error(serve, store, tmp_path, stop):
+    with serve("--graceful-timeout", "3", store=store) as site:
+        source = stream(site, "POST", "/turn/a?gate=never")
+        head = read_until_text(source)
+        site.process.send_signal(stop)
+        seen = reassemble([*head, *source])
+        assert (seen.text, seen.error.type) == ("0 ", "shutdown")
+        assert site.process.wait(20) == 0
+    hub = Hub(store)
+    assert hub.get("a", owner=1).snapshot() == seen
+    assert records(tmp_path, "finished") == [["a", "failed"]]
+    hub.close()
+
+
+def test_readers_of_another_processs_turn_are_let_go_at_once(serve, store):
+    hub, producer = Hub(store), Gated()
+    hub.start(producer, stream_id="a", owner=1)
+    with serve("--graceful-timeout", "600", store=store) as site:
+        source = stream(site, "GET", "/turn/a")
+        head = read_until_text(source)
+        [worker] = site.workers
+        worker.terminate()
+        assert list(source) == []
+        wait_until(lambda: not is_accepting(worker))
+        rest = request(site, "GET", "/turn/a", after=head[-1].id)
+        producer.open()
+        assert reassemble([*head, *SSESource(rest)]).text == "onetwo"
+    hub.close()

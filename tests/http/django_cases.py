@@ -1,0 +1,94 @@
+"""Django test cases, which test_django.py runs."""
+
+import threading
+from contextlib import suppress
+
+from django.db import connection, connections, transaction
+from django.test import RequestFactory, SimpleTestCase, TestCase, TransactionTestCase
+from django.test.utils import override_settings
+
+from essessey_sync import ConfigurationError, TurnFailed
+from essessey_sync.django import DjangoHub, sse_response
+from essessey_sync.testing import read
+from tests.apps.django_urls import hub
+from tests.support.turns import rich_turn
+
+
+def sql(statement):
+    with connection.cursor() as cursor:
+        cursor.execute(statement)
+        return cursor.fetchall()
+
+
+def count_notes(pub):
+    pub.text(str(sql("SELECT count(*) FROM notes")[0][0]))
+
+
+class InsideTestCase(TestCase):
+    @override_settings(ESSESSEY={"EAGER": True})
+    def test_an_eager_producer_sees_the_tests_rows_and_leaves_its_connection_open(self):
+        sql("CREATE TABLE notes AS SELECT 1 AS n")
+        assert hub.start(count_notes, owner=1).snapshot().text == "1"
+        assert read(self.client.post("/turn/a?count=2")).text == "0 1 "
+        assert read(self.client.get("/turn/a")).text == "0 1 "
+        assert self.client.get("/turn/b").status_code == 404
+        assert sql("SELECT n FROM notes") == [(1,)]
+
+    def test_without_eager_the_first_read_starts_the_producer(self):
+        assert read(self.client.post("/turn/c?count=2")).text == "0 1 "
+
+
+class Transactions(TransactionTestCase):
+    def setUp(self):
+        sql("CREATE TABLE notes (n)")
+        self.addCleanup(sql, "DROP TABLE notes")
+
+    def test_the_producer_starts_at_commit_with_no_reader(self):
+        finished, saved = threading.Event(), []
+
+        def save(message):
+            saved.append(message.text)
+            finished.set()
+
+        with transaction.atomic():
+            hub.start(count_notes, owner=1, on_finish=save)
+            assert not finished.wait(0.2)
+            sql("INSERT INTO notes VALUES (1)")
+        assert finished.wait(30)
+        assert saved == ["1"]
+
+    def test_a_rollback_fails_the_turn_and_frees_the_stream(self):
+        runs = []
+        with suppress(KeyError), transaction.atomic():
+            turn = hub.start(runs.append, owner=1, stream_id="s")
+            raise KeyError
+        with self.assertRaisesRegex(TurnFailed, "rolled_back"):
+            turn.result(30)
+        assert runs == []
+        hub.start(rich_turn, owner=1, stream_id="s").result(30)
+
+    def test_the_requests_connection_is_released_before_streaming_and_the_producers_after(self):
+        producers = []
+
+        def produce(pub):
+            count_notes(pub)
+            producers.append(connections["default"])
+
+        response = sse_response(RequestFactory().get("/"), hub.start(produce, owner=1))
+        assert connection.connection is not None
+        chunks = iter(response)
+        assert connection.connection is None
+        assert b"message_stop" in b"".join(chunks)
+        assert producers[0].connection is None
+
+
+class Configuration(SimpleTestCase):
+    @override_settings(MIDDLEWARE=[])
+    def test_a_missing_middleware_is_named(self):
+        with self.assertRaisesRegex(ConfigurationError, "HubMiddleware"):
+            DjangoHub().find("s", owner=1)
+
+    @override_settings(ESSESSEY={"STOER": "memory://"})
+    def test_a_misspelt_setting_is_named(self):
+        with self.assertRaisesRegex(ConfigurationError, "stoer"):
+            DjangoHub().find("s", owner=1)

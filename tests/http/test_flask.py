@@ -1,0 +1,108 @@
+"""What is particular to Flask."""
+
+import threading
+
+import flask
+import pytest
+from flask import Flask, current_app, g
+
+from essessey_sync import ConfigurationError, Event, spawn
+from essessey_sync.flask import FlaskHub, sse_response
+from essessey_sync.testing import read
+from tests.support.turns import Gated, rich_turn
+
+
+def serving(view, app=None):
+    app = app or Flask(__name__)
+    app.add_url_rule("/", view_func=view, methods=["GET", "POST"])
+    return app.test_client()
+
+
+def test_producers_and_callbacks_get_a_fresh_app_context_that_is_torn_down():
+    app, seen, teardowns = Flask("mine"), [], []
+    hub = FlaskHub(app)
+    app.teardown_appcontext(lambda error: teardowns.append(g.get("role")))
+
+    def look(role):
+        seen.append((current_app.name, g.get("role"), flask.has_request_context()))
+        g.role = role
+
+    def view():
+        g.role = "view"
+        turn = hub.start(lambda pub: look("producer"), owner=1, on_finish=lambda _: look("saver"))
+        return sse_response(turn)
+
+    assert read(serving(view, app).post()).status == "completed"
+    assert seen == [("mine", None, False)] * 2
+    assert sorted(teardowns) == ["producer", "saver", "view"]
+
+
+def test_one_extension_serves_several_apps_each_by_its_own_config():
+    hub, eager, threaded = FlaskHub(), Flask("eager"), Flask("threaded")
+    eager.config["ESSESSEY_EAGER"] = True
+    threads = []
+    for app in (eager, threaded):
+        hub.init_app(app)
+        with app.app_context():
+            assert hub.find("s", owner=1) is None
+            produce = lambda pub: threads.append(threading.current_thread())  # noqa: E731
+            hub.start(produce, owner=1, stream_id="s").result(30)
+    assert [thread is threading.current_thread() for thread in threads] == [True, False]
+    with pytest.raises(ConfigurationError, match="app_context"):
+        hub.find("s", owner=1)
+
+
+def test_a_misspelt_config_key_is_refused():
+    app = Flask(__name__)
+    app.config["ESSESSEY_STORAGE"] = "memory://"
+    with pytest.raises(ConfigurationError, match="storage"):
+        FlaskHub(app)
+
+
+def test_a_spawn_runs_in_the_app_and_not_for_a_head_or_a_reconnect():
+    runs = []
+
+    def view():
+        return sse_response(spawn(lambda pub: runs.append(current_app.name)))
+
+    client = serving(view, Flask("mine"))
+    assert client.head().status_code == 200
+    assert client.get(headers={"Last-Event-ID": "x.1"}).status_code == 204
+    assert read(client.get()).status == "completed"
+    assert runs == ["mine"]
+
+
+def test_closing_the_response_cancels_a_spawn_and_runs_the_close_callbacks_once():
+    producer, closed = Gated(), []
+
+    def view():
+        response = sse_response(spawn(producer))
+        response.call_on_close(lambda: closed.append(True))
+        return response
+
+    response = serving(view).get()
+    assert producer.waiting.wait(30)
+    response.close()
+    producer.open()
+    assert producer.outcome.result(30) is not None
+    assert closed == [True]
+
+
+def test_none_is_204_and_a_list_streams():
+    assert serving(lambda: sse_response(None)).get().status_code == 204
+    response = serving(lambda: sse_response([Event("e", b"1")], resume_url="/again")).get()
+    assert response.data == b"event: e\ndata: 1\n\n"
+    assert response.headers["Content-Location"] == "/again"
+    assert "Connection" not in response.headers
+
+
+def test_a_bare_producer_is_refused_with_what_to_pass():
+    with Flask(__name__).test_request_context(), pytest.raises(TypeError, match=r"hub\.start"):
+        sse_response(rich_turn)
+
+
+def test_read_shows_an_answer_that_is_no_stream():
+    app = Flask(__name__)
+    hub = FlaskHub(app)
+    with pytest.raises(AssertionError, match=r"404.*turn_not_found"):
+        read(serving(lambda: sse_response(hub.get("s", owner=1)), app).get())
