@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from essessey_sync.errors import TurnCancelled, UnsupportedFormat, UpstreamError
+from essessey_sync.errors import ProtocolError, TurnCancelled, UnsupportedFormat, UpstreamError
 from essessey_sync.providers.formats import FORMATS, detect_format, format_named
 from essessey_sync.providers.translator import Json, Translator
 from essessey_sync.providers.upstream import Signal, Upstream
@@ -72,24 +72,24 @@ class _Reading:
     def read(self, frames: Iterable[Json | Signal]) -> None:
         translator = None
         for frame in frames:
-            if frame is Signal.DONE:
-                self._done = True
-                return
-            if isinstance(frame, Signal):
+            if not isinstance(frame, dict):
+                if frame is Signal.DONE:
+                    self._done = True
+                    return
                 self._torn = frame is Signal.TORN
                 self._skip()
                 continue
             if translator := translator or self._detect(frame):
                 try:
                     translator.feed(frame)
-                except (LookupError, TypeError, AttributeError) as failure:
-                    if isinstance(failure, UnsupportedFormat):
-                        raise
+                except UnsupportedFormat:
+                    raise
+                except (LookupError, TypeError, AttributeError, ProtocolError):
                     self._skip()
                 if translator.error is not None:
                     raise _reported(translator.error)
-            if frame.get("error") or frame.get("type") == "error" or frame.get("object") == "error":
-                raise _reported(frame.get("error") or frame)
+            if "error" in frame or "message" in frame:
+                _raise_if_error(frame)
             if translator and translator.ended:
                 return
 
@@ -143,10 +143,16 @@ class _Reading:
         return UnsupportedFormat(f"The stream's first chunks fit none of these formats: {tried}.")
 
     def _skip(self) -> None:
+        self.writer.pub.start()  # Raises if it is the turn that is at fault: it has ended.
         self._skipped += 1
         self.writer.lose_frame()
         if self._skipped <= _LOGGED_SKIPS:
             logger.warning("Skipped a malformed frame of the provider's stream.")
+
+
+def _raise_if_error(payload: Json) -> None:
+    if payload.get("error") or "error" in (payload.get("type"), payload.get("object")):
+        raise _reported(payload.get("error") or payload)
 
 
 def _reported(error: object) -> UpstreamError:

@@ -5,6 +5,7 @@ is all that tells some hosts' finished answers from cut-off ones, and they give 
 """
 
 import inspect
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from enum import Enum
@@ -14,15 +15,19 @@ from typing import Any
 
 import msgspec
 
+from essessey_sync.core.jsontext import NOT_JSON
 from essessey_sync.core.protocols import close_if_closable
-from essessey_sync.errors import EssesseyError, UnsupportedFormat, UpstreamError
+from essessey_sync.errors import PublicError, TurnCancelled, UnsupportedFormat, UpstreamError
 from essessey_sync.providers.connection import Connection
 from essessey_sync.providers.translator import Json
 from essessey_sync.providers.writer import parse_json
-from essessey_sync.sse.parser import MAX_EVENT_BYTES, SSESource
+from essessey_sync.sse.parser import SSESource
 from essessey_sync.turn.publisher import Publisher
 
+logger = logging.getLogger(__name__)
+
 _READ_SIZE = 64 * 1024
+_MAX_FRAME_BYTES = 64 * 1024 * 1024  # A generated image comes in one frame.
 _BYTES = (bytes, bytearray, memoryview)
 # What SDK helpers add to each event. A snapshot repeats the whole answer so far.
 _SDK_ADDITIONS = {"snapshot", "parsed", "sdk_http_response"}
@@ -69,9 +74,7 @@ class Upstream:
                     yield from self._object_frames(rest)
         except Exception as failure:
             self._pub.raise_if_cancelled()
-            if isinstance(failure, EssesseyError) and not isinstance(failure, ValueError):
-                raise  # From the user's own generator, such as a PublicError.
-            if isinstance(failure, NotAStream):
+            if isinstance(failure, NotAStream | PublicError | TurnCancelled | UpstreamError):
                 raise
             error = getattr(failure, "body", None) or getattr(failure, "details", None)
             if isinstance(error, dict):
@@ -91,17 +94,22 @@ class Upstream:
         if isinstance(upstream, Mapping) or hasattr(upstream, "model_dump"):
             raise NotAStream(FINISHED_RESPONSE)
         if hasattr(upstream, "__enter__") and not _is_readable(upstream):
+            self._pub.raise_if_cancelled()  # Entering sends the request.
             upstream = self._cleanup.enter_context(upstream)  # The manager from `.stream()`.
         if isinstance(upstream, str) or not _is_readable(upstream):
             raise NotAStream(f"relay() cannot read a {type(upstream).__name__}. {_ACCEPTED}")
-        self._cleanup.callback(close_if_closable, upstream)
+        self._cleanup.callback(_close, upstream)
+        items: Iterable[Any]
         if hasattr(upstream, "iter_bytes"):
-            return self._watch(getattr(upstream, "http_response", upstream)).iter_bytes()  # type: ignore[no-any-return]
-        if hasattr(upstream, "iter_content"):
-            return upstream.iter_content(None)  # type: ignore[no-any-return]
-        if read := getattr(upstream, "read1", None) or getattr(upstream, "read", None):
-            return iter(partial(read, _READ_SIZE), b"")
-        return self._open_iterable(upstream)
+            self._watch(getattr(upstream, "http_response", upstream))
+            items = upstream.iter_bytes()
+        elif hasattr(upstream, "iter_content"):
+            items = upstream.iter_content(None)
+        elif read := getattr(upstream, "read1", None) or getattr(upstream, "read", None):
+            items = iter(partial(read, _READ_SIZE), b"")
+        else:
+            items = self._open_iterable(upstream)
+        return items
 
     def _open_iterable(self, upstream: Any) -> Iterable[Any]:
         stream = getattr(upstream, "_raw_stream", upstream)
@@ -112,7 +120,7 @@ class Upstream:
                 return self._read_body(response, replay=stream is not upstream)
         items: Iterator[Any] = iter(upstream)
         if items is not upstream:
-            self._cleanup.callback(close_if_closable, items)
+            self._cleanup.callback(_close, items)
         return items
 
     def _read_body(self, response: Any, *, replay: bool) -> Iterator[bytes]:
@@ -131,10 +139,9 @@ class Upstream:
 
         return recorded()
 
-    def _watch(self, response: Any) -> Any:
+    def _watch(self, response: Any) -> None:
         self._connection = self._cleanup.enter_context(Connection(response))
         self._cleanup.enter_context(self._pub.on_cancel(self._connection.interrupt))
-        return response
 
     def _object_frames(self, items: Iterable[Any]) -> Iterator[Json | Signal]:
         for item in items:
@@ -157,26 +164,28 @@ class Upstream:
         stray = bytearray()
 
         def keep_stray(line: bytes) -> None:
-            if len(stray) < MAX_EVENT_BYTES:
+            if len(stray) < _MAX_FRAME_BYTES:
                 stray.extend(line)
 
-        for event in SSESource(self._terminated(chunks), on_stray_line=keep_stray):
+        body = self._terminated(chunks)
+        for event in SSESource(body, max_event_bytes=_MAX_FRAME_BYTES, on_stray_line=keep_stray):
             if stray:
                 yield from self._unframed(stray)
             try:
                 payload = _decode(event.data)
-            except (ValueError, RecursionError):
+            except NOT_JSON:
                 payload = parse_json(event.data.decode())
-            if event.event == "error":
+            name = event.event
+            if name == "error":
                 has_error = isinstance(payload, dict) and payload.get("error")
                 yield payload if has_error else {"error": payload or event.data.decode() or "error"}
             elif type(payload) is dict:
-                if "type" not in payload and event.event != "message":
-                    payload["type"] = event.event
+                if "type" not in payload and name != "message":
+                    payload["type"] = name
                 yield payload
             elif event.data.strip() == b"[DONE]":
                 yield Signal.DONE
-            elif event.data.strip() and event.event not in ("ping", "keepalive"):
+            elif event.data.strip() and name not in ("ping", "keepalive"):
                 yield Signal.TORN if self._body_ended else Signal.MALFORMED
         yield from self._unframed(stray)
 
@@ -202,6 +211,13 @@ class Upstream:
             yield value
         elif "{" in text:
             yield Signal.TORN if self._body_ended else Signal.MALFORMED
+
+
+def _close(upstream: object) -> None:
+    try:
+        close_if_closable(upstream)
+    except Exception:  # How the round ended matters more.
+        logger.warning("Closing the provider's stream failed.", exc_info=True)
 
 
 def _refuse_async(upstream: object) -> None:

@@ -109,7 +109,7 @@ class Call(Part):
         self.begin().delta({"type": "lost_delta"})
 
     def close(self) -> None:
-        if not self.closed and (self.lost or not self.name):
+        if not self.closed and (self.lost if self.name else not self.empty):
             self.report_loss()
         super().close()
 
@@ -125,6 +125,7 @@ class RoundWriter:
         self.usage = Usage()
         self._parts: list[Part] = []
         self._prose: Part | None = None
+        self._ended = False
 
     def prose(self, kind: str) -> Part:
         """Return the running `text` or `thinking` block. A change of kind starts a new one."""
@@ -181,7 +182,8 @@ class RoundWriter:
     def finish(self, stop_reason: str, stop_sequence: str | None = None) -> str:
         """End a round that the provider finished, and return its stop reason."""
         if stop_reason in ("end_turn", "tool_use"):  # Hosts give either for either.
-            stop_reason = "tool_use" if self.calls else "end_turn"
+            asked = any(call.name or not call.empty for call in self.calls)
+            stop_reason = "tool_use" if asked else "end_turn"
         for part in self._parts:
             part.close()
         self._end(stop_reason, stop_sequence)
@@ -189,12 +191,15 @@ class RoundWriter:
 
     def abandon(self) -> None:
         """End a round that failed. Its open blocks stay unfinished."""
+        if self._ended:
+            return
         for call in self.calls:
-            if not call.closed and (call.lost or not call.whole):
+            if call.name and not call.closed and (call.lost or not call.whole):
                 call.report_loss()  # Or one with no arguments yet would later close as `{}`.
         self._end(CUT_OFF, None)
 
     def _end(self, stop_reason: str, stop_sequence: str | None) -> None:
+        self._ended = True
         usage = self.usage
         self.pub.usage(
             usage.input_tokens,

@@ -21,7 +21,5 @@ def shared_sdks():
 
 @pytest.fixture
 def sdks(shared_sdks):
-    headers = shared_sdks.headers
     yield shared_sdks
-    shared_sdks.headers = headers
     shared_sdks.requests.clear()

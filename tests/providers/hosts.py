@@ -102,7 +102,6 @@ class Sdks:
 
     def __init__(self):
         self.body = b""
-        self.headers = SSE
         self.requests = []
         self.openai = openai.OpenAI(api_key="k", http_client=self._client(httpx2))
         self.anthropic = anthropic.Anthropic(api_key="k", http_client=self._client(httpx2))
@@ -125,6 +124,6 @@ class Sdks:
     def _client(self, http):
         def answer(request):
             self.requests.append(json.loads(request.content))
-            return http.Response(200, headers=self.headers, content=iter([self.body]))
+            return http.Response(200, headers=SSE, content=iter([self.body]))
 
         return http.Client(transport=http.MockTransport(answer))

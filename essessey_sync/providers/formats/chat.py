@@ -5,13 +5,7 @@ from typing import Any
 from essessey_sync.providers.formats.chat_calls import CallRouter
 from essessey_sync.providers.formats.chat_reasoning import Reasoning, write_content
 from essessey_sync.providers.history import exchanges, kept
-from essessey_sync.providers.translator import (
-    Json,
-    Translator,
-    argument_text,
-    count,
-    inclusive_usage,
-)
+from essessey_sync.providers.translator import Json, Translator, count, inclusive_usage
 from essessey_sync.providers.upstream import FINISHED_RESPONSE, NotAStream
 from essessey_sync.providers.writer import RoundWriter
 from essessey_sync.turn.parsed import ContentBlock, Execution, ParsedStream
@@ -104,11 +98,9 @@ class ChatTranslator(Translator):
 
     def _call(self, delta: Json) -> None:
         function = delta.get("function") or {}
-        name, fragment = function.get("name"), argument_text(function.get("arguments"))
-        if call := self._router.feed(delta.get("index"), delta.get("id"), name, fragment):
-            if "extra_content" in delta:  # Gemini's signature.
-                call.keep(extra_content=delta["extra_content"])
-            call.announce(name)
+        name, arguments = function.get("name"), function.get("arguments")
+        signature = {"extra_content": delta["extra_content"]} if "extra_content" in delta else {}
+        self._router.feed(delta.get("index"), delta.get("id"), name, arguments, **signature)
 
     def _usage(self, usage: Json | None) -> None:
         if not usage:

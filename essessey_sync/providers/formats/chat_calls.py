@@ -1,5 +1,6 @@
 """Which call each of a Chat stream's tool deltas belongs to."""
 
+from essessey_sync.providers.translator import argument_text
 from essessey_sync.providers.writer import Call, RoundWriter
 
 
@@ -15,15 +16,18 @@ class CallRouter:
         self._by_index: dict[object, Call] = {}
         self._named_again: Call | None = None  # Its name came again, with no arguments yet.
 
-    def feed(self, index: object, id: object, name: str | None, fragment: str) -> Call | None:
-        """Publish one delta, and return its call."""
+    def feed(
+        self, index: object, id: object, name: str | None, arguments: object, **kept: object
+    ) -> None:
+        """Publish one delta. `kept` is for `Part.keep`."""
+        fragment = argument_text(arguments)
         id = None if id == "" else id
-        call = self._continued(index, id, name)
+        call = self._continued(index, id, name, fragment)
         if call is None and not (name or fragment or id is not None):
-            return None
+            return
         if call and fragment.lstrip().startswith("{") and call.whole:
             if call.given_id and fragment == call.arguments:
-                return call  # The host ends by sending all of the arguments again.
+                return  # The host ends by sending all of the arguments again.
             if name or self._named_again is call:
                 name, call = name or call.name, None
             elif index not in self._by_index or (id is not None and id not in self._by_id):
@@ -36,17 +40,20 @@ class CallRouter:
             self._by_id[id] = call
         if not (fragment == "{}" and call.empty and call.given_id):
             call.write(fragment)  # `{}` is the default, and some hosts send it ahead of the rest.
-        return call
+        if kept:
+            call.keep(**kept)
+        call.announce(name)
 
-    def _continued(self, index: object, id: object, name: str | None) -> Call | None:
-        at_index = self._by_index.get(index)
-        if id is not None and id not in self._by_id:
-            # Some hosts give each fragment a fresh id, but none starts a call in mid-arguments.
-            return at_index if at_index and not name and not at_index.empty else None
-        if id is not None and not (at_index and at_index.given_id == str(id)):
+    def _continued(self, index: object, id: object, name: str | None, fragment: str) -> Call | None:
+        call = at_index = self._by_index.get(index)
+        if id is None:
+            call = at_index or next(reversed(self._writer.calls), None)
+        elif id not in self._by_id:
+            # Some hosts give each fragment a fresh id. It has no name, as a new call would.
+            under_way = at_index and (fragment or not (at_index.empty or at_index.whole))
+            return at_index if under_way and not name else None
+        elif not (at_index and at_index.given_id == str(id)):
             call = self._by_id[id]
-        else:
-            call = at_index or (self._writer.calls[-1] if self._writer.calls else None)  # type: ignore[assignment]
         if call and name and call.name:
             another_index = index is not None and at_index is None
             if name != call.name or (another_index and (id is None or call.empty or call.whole)):

@@ -66,8 +66,7 @@ class PathArguments:
         node: Any = self._tree
         new_from = None
         for depth, step in enumerate(path):
-            container: type = list if isinstance(step, int) else dict
-            if type(node) is not container:
+            if not _holds(node, step):
                 raise TypeError("The path does not fit the values before it.")
             last = depth == len(path) - 1
             child = value if last else [] if isinstance(path[depth + 1], int) else {}
@@ -106,6 +105,10 @@ def _parse(json_path: str) -> Path:
         int(step[2]) if step[2] else step[1] or re.sub(r"\\(.)", r"\1", step[3] or step[4] or "")
         for step in steps
     )
+
+
+def _holds(node: object, step: str | int) -> bool:
+    return type(node) is (list if isinstance(step, int) else dict)
 
 
 def _shared(one: Path, other: Path) -> int:

@@ -130,7 +130,7 @@ def to_messages(parsed: ParsedStream) -> list[Json]:
 
 def _unusable(parsed: ParsedStream) -> set[int]:
     """Return the `id()` of each block that is foreign, unsigned or incomplete."""
-    answered = {block.get("tool_use_id") for block in parsed.blocks}
+    answered = [block.get("tool_use_id") for block in parsed.blocks]
     resumable = parsed.stop_reason in ("pause_turn", "tool_use")
 
     def usable(position: int, block: ContentBlock) -> bool:
@@ -148,11 +148,15 @@ def _unusable(parsed: ParsedStream) -> set[int]:
 def _add_text(content: list[Json], block: ContentBlock) -> None:
     text = block["text"]
     if text.strip():
-        citations = block.get("citations") or ()
-        own = [each for each in citations if str(each.get("type")).endswith("_location")]
+        citations = block.get("citations")
+        own = list(filter(_is_own_citation, citations)) if isinstance(citations, list) else []
         content.append({"type": "text", "text": text} | ({"citations": own} if own else {}))
     elif content and content[-1]["type"] == "text":  # A blank block is rejected.
         content[-1]["text"] += text
+
+
+def _is_own_citation(citation: object) -> bool:
+    return isinstance(citation, dict) and str(citation.get("type")).endswith("_location")
 
 
 def _result(done: Execution) -> Json:

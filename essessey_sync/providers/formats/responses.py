@@ -35,6 +35,8 @@ _STOP_REASONS = {
     "cancelled": CUT_OFF,
 }
 
+_Keys = tuple[object, object]  # An item's id and its output index.
+
 
 class _Item:
     """An output item. One of a kind that is passed through whole has no `part`."""
@@ -42,6 +44,7 @@ class _Item:
     def __init__(self, kind: str, part: Part | None) -> None:
         self.kind = kind
         self.part = part
+        self.call_id: object = None
         self.done = False
         self.pieces: list[str] = []
         self.mid_part = False  # Deltas have come since the last `.done`.
@@ -84,7 +87,10 @@ class ResponsesTranslator(Translator):
             if step == "added":
                 self._add(fields, keys)
             elif step == "done":
-                self._complete(self._find(fields["type"], keys) or self._add(fields, keys), fields)
+                item = self._find(fields["type"], keys)
+                if item is None or (item.done and item.call_id != fields.get("call_id")):
+                    item = self._add(fields, keys)
+                self._complete(item, fields)
         elif subject == "output_text.annotation":
             if (part := self._item_of("message", payload).part) and not part.closed:
                 part.begin().delta({"type": "citations_delta", "citation": payload["annotation"]})
@@ -104,6 +110,8 @@ class ResponsesTranslator(Translator):
         item = self._item_of(_STREAMED[subject], payload)
         self._refused |= subject == "refusal"
         if step == "delta":
+            if item.done and item.kind not in _CALLS:
+                item = self._add({"type": item.kind}, _keys(payload))
             item.write(payload["delta"])
         elif isinstance(item.part, Call):
             item.catch_up(argument_text(payload.get("arguments")))
@@ -112,19 +120,18 @@ class ResponsesTranslator(Translator):
         item.mid_part = step == "delta"
 
     def _item_of(self, kind: str, payload: Json) -> _Item:
-        keys = payload.get("item_id"), payload.get("output_index")
-        return self._find(kind, keys) or self._add({"type": kind}, keys)
+        return self._find(kind, _keys(payload)) or self._add({"type": kind}, _keys(payload))
 
-    def _find(self, kind: str, keys: tuple[object, object]) -> _Item | None:
-        """Go by id, then by index, as ids may change on every event; then by the open item."""
-        for key in keys:
+    def _find(self, kind: str, keys: _Keys) -> _Item | None:
+        """Hosts change ids on every event, or repeat an index: go by whichever still fits."""
+        for key in (keys, *keys):
             item = self._by_key.get(key)
-            if item and item.kind == kind and not (item.done and key is keys[1] and keys[0]):
+            if item and item.kind == kind:
                 return item
         last = self._items[kind][-1] if self._items[kind] else None
         return last if last and not last.done and (keys[1] is None or kind not in _CALLS) else None
 
-    def _add(self, fields: Json, keys: tuple[object, ...]) -> _Item:
+    def _add(self, fields: Json, keys: _Keys = (None, None)) -> _Item:
         kind = str(fields["type"])
         part: Part | None = None
         if kind in _CALLS:
@@ -134,10 +141,11 @@ class ResponsesTranslator(Translator):
         item = _Item(kind, part)
         self._describe(item, fields)
         self._items[kind].append(item)
-        self._by_key |= {key: item for key in keys if key is not None}
+        self._by_key |= {key: item for key in (keys, *keys) if key not in (None, (None, None))}
         return item
 
     def _describe(self, item: _Item, fields: Json) -> None:
+        item.call_id = fields.get("call_id") or item.call_id
         if item.part is None or item.kind == "reasoning":
             return
         extras = {k: fields[k] for k in ("phase", "namespace", "caller") if fields.get(k)}
@@ -196,11 +204,22 @@ class ResponsesTranslator(Translator):
         self.provider_stop = str((response.get("incomplete_details") or {}).get("reason") or status)
         self.error = response.get("error") or None
         self.ended = True
-        # The final output may be empty, or the only place where an item appears.
-        seen = {kind: iter(list(items)) for kind, items in self._items.items()}
-        for fields in response.get("output") or ():
-            item = next(seen.get(fields["type"], iter(())), None)
-            self._complete(item or self._add(fields, ()), fields)
+        output = response.get("output") or []
+        for kind in dict.fromkeys(fields["type"] for fields in output):
+            self._reconcile(self._items[kind][:], [each for each in output if each["type"] == kind])
+
+    def _reconcile(self, seen: list[_Item], final: list[Json]) -> None:
+        """The final output may be empty, or the only place where an item appears."""
+        for position, fields in enumerate(final):
+            item = seen[position] if position < len(seen) else None
+            if fields.get("call_id"):
+                same = (each for each in seen if each.call_id == fields["call_id"])
+                item = next(same, item if len(seen) == len(final) else None)
+            self._complete(item or self._add(fields), fields)
+
+
+def _keys(payload: Json) -> _Keys:
+    return payload.get("item_id"), payload.get("output_index")
 
 
 def to_messages(parsed: ParsedStream) -> list[Json]:

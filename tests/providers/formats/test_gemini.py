@@ -1,0 +1,124 @@
+import json
+import random
+
+import pytest
+from google.genai import types
+
+from essessey_sync import Usage
+from essessey_sync.providers import relay
+from tests.providers.hosts import Trip, candidate, sse, trip
+
+STOP = candidate(finish="STOP")
+
+
+def function(**fields):
+    return candidate({"functionCall": fields})
+
+
+def by_path(*pieces):
+    middle = (function(partialArgs=[piece], willContinue=True) for piece in pieces)
+    return [function(name="f", willContinue=True), *middle, function(), STOP]
+
+
+def leaves(value, path="$"):
+    """Yield the pieces of each scalar in `value`."""
+    if isinstance(value, dict):
+        for key, child in value.items():
+            yield from leaves(child, f"{path}.{key}" if key.isalpha() else f"{path}['{key}']")
+    elif isinstance(value, list):
+        for index, child in enumerate(value):
+            yield from leaves(child, f"{path}[{index}]")
+    elif isinstance(value, str):
+        pieces = [{"jsonPath": path, "stringValue": char, "willContinue": True} for char in value]
+        yield [*pieces, {"jsonPath": path, "stringValue": ""}]
+    else:
+        field = {bool: "boolValue", type(None): "nullValue"}.get(type(value), "numberValue")
+        yield [{"jsonPath": path, field: value}]
+
+
+def random_value(rng, depth, lists):
+    kind = rng.randrange(3) if depth else 1
+    if depth < 3 and kind == 1:
+        keys = rng.sample(["a", "b", "c", "x.y", "é"], rng.randint(1, 3))
+        return {key: random_value(rng, depth + 1, lists) for key in keys}
+    if depth < 3 and kind == 2 and lists:
+        return [random_value(rng, depth + 1, lists) for _ in range(rng.randint(1, 3))]
+    return rng.choice(["", 'q"\\\n', "🙂}", 0, 1.5, True, False, None])
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+def test_arguments_streamed_by_path_give_the_same_value(in_order):
+    rng = random.Random(1)
+    for _ in range(150):
+        value = random_value(rng, 0, lists=in_order)
+        scalars = list(leaves(value))
+        if not in_order:
+            rng.shuffle(scalars)
+        got = Trip(by_path(*(piece for pieces in scalars for piece in pieces)))
+        assert got.calls == [("f", value)]
+        if in_order:
+            compact = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+            assert got.turn.tool_calls[0].arguments == compact
+
+
+def test_arguments_streamed_by_path_are_published_as_they_come(pub):
+    def upstream():
+        frames = by_path({"jsonPath": "$.city", "stringValue": "Os", "willContinue": True})
+        yield from frames[:2]
+        assert pub.snapshot().tool_calls[0].arguments == '{"city":"Os'
+        yield function(partialArgs=[{"jsonPath": "$.city", "stringValue": "lo"}])
+        yield STOP
+
+    assert relay(pub, upstream()).runnable_tool_calls[0].input == {"city": "Oslo"}
+
+
+@pytest.mark.parametrize(
+    "piece",
+    [
+        {"jsonPath": "$.b", "stringValue": "unfinished", "willContinue": True},
+        {"jsonPath": "$.b[5]", "numberValue": 1},
+        {"jsonPath": "$.a.b", "numberValue": 1},
+        {"jsonPath": "$[*]", "numberValue": 1},
+    ],
+)
+def test_a_call_with_a_value_that_cannot_be_placed_is_not_run(piece):
+    assert Trip(by_path({"jsonPath": "$.a", "numberValue": 1}, piece)).runnable == []
+
+
+def test_stop_on_every_chunk_ends_nothing_and_calls_get_ids():
+    call = {"functionCall": {"name": "f", "args": {"snake_case": None}}}
+    got = trip(candidate({"text": "A"}, finish="STOP"), candidate(call, call, finish="STOP"))
+    assert (got.turn.text, got.calls) == ("A", [("f", {"snake_case": None})] * 2)
+    assert (got.turn.stop_reason, got.runnable) == ("tool_use", ["f", "f"])
+
+
+def test_a_body_torn_after_a_stop_is_cut_off():
+    chunk = sse(candidate({"text": "A"}, finish="STOP"))
+    assert trip(chunk, chunk[:30]).turn.status == "failed"
+
+
+@pytest.mark.parametrize(
+    ("last", "stop_reason"),
+    [
+        (candidate(finish="MAX_TOKENS"), "max_tokens"),
+        (candidate(finish="RECITATION"), "refusal"),
+        ({"promptFeedback": {"blockReason": "OTHER"}}, "refusal"),
+        (candidate(finish="MALFORMED_FUNCTION_CALL"), None),
+        (candidate(finish="FINISH_REASON_UNSPECIFIED"), None),
+        (candidate(finish="STOP", index=1), None),
+    ],
+)
+def test_only_stop_offers_calls(last, stop_reason):
+    got = trip(function(name="f"), last)
+    assert (got.turn.stop_reason, got.runnable) == (stop_reason, [])
+
+
+def test_the_sdks_snake_case_dumps_and_the_unframed_array_are_read():
+    usage = {"promptTokenCount": 9, "cachedContentTokenCount": 4, "thoughtsTokenCount": 2}
+    thought = {"text": "Hm", "thought": True}
+    chunk = candidate(thought, {"text": "A"}, finish="STOP") | {"usageMetadata": usage}
+    dump = types.GenerateContentResponse.model_validate(chunk).model_dump()
+    for upstream in [dump], json.dumps([chunk], indent=2).encode():
+        got = Trip(upstream)
+        assert (got.turn.thinking, got.turn.text, got.turn.usage) == ("Hm", "A", Usage(5, 2, 4))
+        assert got.round.provider_stop == "STOP"
