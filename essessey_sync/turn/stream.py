@@ -168,17 +168,18 @@ class Stream(Closing):
         ready: Callable[[], object],
         timeout: float | None,
     ) -> None:
-        self._waiting.append(mode)
-        try:
-            if timeout is None and self._waiting[0] == mode:  # It cannot time out.
-                self._claim(mode)
-            if not changed.wait_for(ready, timeout):
-                what = "No event came" if mode == "events" else "The turn did not end"
-                raise TimeoutError(f"{what} within {timeout} s.")
-            if timeout is None or timeout > 0:
-                self._claim(self._waiting[0])
-        finally:
-            self._waiting.remove(mode)
+        if timeout is None or timeout > 0:  # A poll holds no mode, even for an instant.
+            self._waiting.append(mode)
+            try:
+                if timeout is None and self._waiting[0] == mode:  # It cannot time out.
+                    self._claim(mode)
+                if changed.wait_for(ready, timeout):
+                    self._claim(self._waiting[0])
+            finally:
+                self._waiting.remove(mode)
+        if not ready():
+            what = "No event came" if mode == "events" else "The turn did not end"
+            raise TimeoutError(f"{what} within {timeout} s.")
 
     def _claim(self, mode: _Mode) -> None:
         if self._mode is None:

@@ -1,4 +1,4 @@
-"""Events written out by hand, as another producer would send them."""
+"""Events spelled out in full, as another producer would send them."""
 
 import json
 

@@ -179,8 +179,9 @@ def test_a_bad_event_is_counted_and_logged_without_its_content(bad, caplog):
         [arguments(0, '{"a": 1'), Event("content_block_delta", b"?"), arguments(0, "}"), stop(0)],
         [Event("content_block_delta", b"?"), stop(0)],
         [stop(0), arguments(0, '{"a": 1}')],
+        [arguments(0, '{"a": 1}'), delta(0, "lost_delta"), stop(0)],
     ],
-    ids=["cut short", "not an object", "never stopped", "a hole", "only a hole", "late fragment"],
+    ids=["cut", "not an object", "never stopped", "a hole", "only a hole", "late", "lost upstream"],
 )
 def test_a_call_that_may_not_be_what_the_model_meant_is_not_runnable(events):
     message = reassemble([start(), call(0), *events, *ending("tool_use")])
