@@ -132,14 +132,21 @@ def release_connections() -> None:
 
 
 def sse_response(
-    request: HttpRequest, turn_or_source: Streamable, *, resume_url: str | None = None
+    request: HttpRequest,
+    turn_or_source: Streamable,
+    *,
+    resume_url: str | None = None,
+    dialect: str | None = None,
 ) -> HttpResponseBase:
     """Stream a turn from the request's resume point, or any source of events. None gives 204.
 
-    `resume_url` tells a client that started with a POST where to reconnect.
+    `resume_url` tells a client that started with a POST where to reconnect. With
+    `dialect="ai-sdk"` the turn is sent from its start, as the Vercel AI SDK's UI message stream.
     """
     context = _DjangoHost().context
-    answer = stream_answer(request.META, turn_or_source, context=context, resume_url=resume_url)
+    answer = stream_answer(
+        request.META, turn_or_source, context=context, resume_url=resume_url, dialect=dialect
+    )
     return _response(request, answer)
 
 

@@ -84,14 +84,19 @@ class _FlaskHost(Host):
         return read_request(request.environ) if has_request_context() else None
 
 
-def sse_response(turn_or_source: Streamable, *, resume_url: str | None = None) -> Response:
+def sse_response(
+    turn_or_source: Streamable, *, resume_url: str | None = None, dialect: str | None = None
+) -> Response:
     """Stream a turn from the request's resume point, or any source of events. None gives 204.
 
-    `resume_url` tells a client that started with a POST where to reconnect.
+    `resume_url` tells a client that started with a POST where to reconnect. With
+    `dialect="ai-sdk"` the turn is sent from its start, as the Vercel AI SDK's UI message stream.
     """
     context = current_app.app_context
     return _response(
-        stream_answer(request.environ, turn_or_source, context=context, resume_url=resume_url)
+        stream_answer(
+            request.environ, turn_or_source, context=context, resume_url=resume_url, dialect=dialect
+        )
     )
 
 

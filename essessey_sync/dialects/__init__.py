@@ -1,1 +1,20 @@
-"""Other UI protocols, each a pure translation of a turn's events."""
+"""Other UI protocols, each a pure translation of a turn's events, in one file."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from essessey_sync.core.event import Event
+from essessey_sync.dialects import ai_sdk
+from essessey_sync.dialects.ai_sdk import to_ui_message
+
+__all__ = ["DIALECTS", "Dialect", "to_ui_message"]
+
+
+class Dialect(NamedTuple):
+    """`translator()` makes a function that takes one turn's events, each once and in order."""
+
+    translator: Callable[[], Callable[[Event], list[Event]]]
+    headers: Mapping[str, str]
+
+
+DIALECTS = {"ai-sdk": Dialect(ai_sdk.Translator, ai_sdk.HEADERS)}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from essessey_sync import sse
 from essessey_sync.core.event import Event
 from essessey_sync.core.jsontext import encode
-from essessey_sync.core.protocols import close_if_closable
+from essessey_sync.core.protocols import Encoding, close_if_closable
 from essessey_sync.errors import (
     CannotResume,
     EssesseyError,
@@ -23,6 +23,7 @@ from essessey_sync.hub.host import Request
 from essessey_sync.hub.turn import NoTurn, Turn
 from essessey_sync.turn.publisher import Context
 from essessey_sync.turn.spawn import SpawnedTurn
+from essessey_sync.wsgi.dialects import framing_for
 from essessey_sync.wsgi.request import (
     HAS_ROOM,
     STREAMS_A_TURN,
@@ -52,7 +53,12 @@ class Answer(NamedTuple):
 
 
 def stream_answer(
-    environ: Environ, what: Streamable, *, context: Context, resume_url: str | None
+    environ: Environ,
+    what: Streamable,
+    *,
+    context: Context,
+    resume_url: str | None,
+    dialect: str | None = None,
 ) -> Answer:
     """Answer with a turn from its resume point, or with any source. `context` is for a spawn."""
     if callable(what) or isinstance(what, str | bytes):
@@ -61,10 +67,21 @@ def stream_answer(
             "Pass hub.start(produce, ...) or spawn(produce)."
         )
     request = read_request(environ)
-    headers = sse.HEADERS | ({"Content-Location": resume_url} if resume_url else {})
+    framing = framing_for(dialect)
+    headers = {**sse.HEADERS, **framing.headers}
+    if resume_url:
+        headers["Content-Location"] = resume_url
     warn_of_sync_worker(environ)
     try:
-        body = _body(environ, request, what, context, has_resume_url=bool(resume_url))
+        body = _body(
+            environ,
+            request,
+            what,
+            context,
+            framing.encoding,
+            has_ids=dialect is None,
+            has_resume_url=bool(resume_url),
+        )
     except (CannotResume, Unavailable) as error:
         return error_answer(environ, error)
     if body is None:
@@ -75,28 +92,38 @@ def stream_answer(
 
 
 def _body(
-    environ: Environ, request: Request, what: Streamable, context: Context, *, has_resume_url: bool
+    environ: Environ,
+    request: Request,
+    what: Streamable,
+    context: Context,
+    encoding: Encoding,
+    *,
+    has_ids: bool,
+    has_resume_url: bool,
 ) -> sse.Body | None:
     if isinstance(what, NoTurn) and request.method == "HEAD":
         return sse.body([])
     if isinstance(what, Turn):
         # Refusing the request that started a turn would make its client start another.
         limited = not what._is_new
-        cursor = what._open(None if what._is_new else request.last_event_id, limited=limited)
+        after = request.last_event_id if has_ids and not what._is_new else None
+        cursor = what._open(after, limited=limited)
         if cursor.log is None:
             return None
         if limited and HAS_ROOM in environ and not environ[HAS_ROOM]():
             cursor.close()
             raise TooManyReaders("This worker has no descriptors left for another reader.")
         environ.get(STREAMS_A_TURN, []).append(True)
-        cursor.resumable = has_resume_url or (request.method == "GET" and not what._is_new)
-        return sse.body(cursor, heartbeat=cursor.settings.heartbeat)
+        cursor.resumable = has_ids and (
+            has_resume_url or (request.method == "GET" and not what._is_new)
+        )
+        return sse.body(cursor, heartbeat=cursor.settings.heartbeat, encoding=encoding)
     if isinstance(what, SpawnedTurn):
         if request.method == "GET" and request.last_event_id:  # A reconnect, with nothing kept.
             close_if_closable(what)
             return None
         what.context = context
-    return None if what is None else sse.body(what)
+    return None if what is None else sse.body(what, encoding=encoding)
 
 
 def error_answer(environ: Environ, error: EssesseyError) -> Answer:

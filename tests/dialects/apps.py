@@ -1,0 +1,122 @@
+"""The back end of `useChat` in both frameworks. A question names the producer that answers it."""
+
+import json
+import os
+from collections import defaultdict
+from pathlib import Path
+
+from essessey_sync import PublicError
+from essessey_sync.dialects import to_ui_message
+from essessey_sync.providers import relay
+from tests.apps.scripts import hub_options, scratch
+from tests.support.turns import rich_turn
+from tests.support.waiting import wait_until
+
+history = defaultdict(list)
+
+
+def gated(pub):
+    pub.tool_call("a", "weather", {"city": "Oslo"})
+    pub.text("one ")
+    wait_until(lambda: scratch(pub.stream_id).exists() or pub.cancelled, timeout=100)
+    pub.text("two")
+
+
+def failing(pub):
+    pub.text("Half")
+    pub.open_tool_call("a", "weather").write('{"city": "Os')
+    raise PublicError("Out of credit.")
+
+
+def awkward(pub):
+    """Each step would make the client throw or lose something, if it were sent as it comes."""
+    with pub.open_block({"type": "text"}) as running, pub.open_tool_call("a", "fetch") as call:
+        running.write("Before, ")
+        call.write('{"url": "u"}')
+        pub.tool_result("a", {"__proto__": {"x": 1}})
+        pub.thinking("A new round.")
+        running.write("after.")
+    with pub.open_block({"type": "web_search_tool_result", "tool_use_id": "of an earlier turn"}):
+        pub.event("note", {"constructor": {"prototype": 1}})
+
+
+def producer(question):
+    if question.endswith(".sse"):
+        return lambda pub: relay(pub, [Path(question).read_bytes()])
+    return {"rich": rich_turn, "gated": gated, "failing": failing, "awkward": awkward}[question]
+
+
+def start(hub, body):
+    question = body["messages"][-1]
+
+    def save(parsed):
+        history[body["id"]] += [question, to_ui_message(json.loads(json.dumps(parsed.to_dict())))]
+
+    produce = producer(question["parts"][0]["text"])
+    return hub.start(produce, stream_id=body["id"], owner=1, replace=True, on_finish=save)
+
+
+def flask_app():
+    from flask import Flask, request
+
+    from essessey_sync.flask import FlaskHub, sse_response
+
+    app = Flask(__name__)
+    hub = FlaskHub(app, **hub_options())
+
+    @app.post("/api/chat")
+    def ask():
+        return sse_response(start(hub, request.json), dialect="ai-sdk")
+
+    @app.get("/api/chat/<id>/stream")
+    def resume(id):
+        return sse_response(hub.find(id, owner=1, live=True), dialect="ai-sdk")
+
+    @app.delete("/api/chat/<id>/stream")
+    def stop(id):
+        hub.get(id, owner=1).cancel()
+        return "", 204
+
+    @app.get("/api/chat/<id>")
+    def saved(id):
+        return history[id]
+
+    @app.post("/v1/messages")
+    def messages():
+        return sse_response(hub.start(producer(request.json["messages"][0]["content"]), owner=1))
+
+    app.get("/stats")(hub.stats)
+    return app
+
+
+urlpatterns = []
+
+
+def django_app():
+    from django.conf import settings
+    from django.core.wsgi import get_wsgi_application
+    from django.http import HttpResponse, JsonResponse
+    from django.urls import path
+
+    from essessey_sync.django import DjangoHub, sse_response
+
+    os.environ["DJANGO_SETTINGS_MODULE"] = "tests.apps.django_settings"
+    settings.ROOT_URLCONF = __name__
+    hub = DjangoHub()
+
+    def ask(request):
+        return sse_response(request, start(hub, json.loads(request.body)), dialect="ai-sdk")
+
+    def stream(request, id):
+        if request.method == "DELETE":
+            hub.get(id, owner=1).cancel()
+            return HttpResponse(status=204)
+        return sse_response(request, hub.find(id, owner=1, live=True), dialect="ai-sdk")
+
+    urlpatterns[:] = [
+        path("api/chat", ask),
+        path("api/chat/<id>/stream", stream),
+        path("api/chat/<id>", lambda request, id: JsonResponse(history[id], safe=False)),
+        path("stats", lambda request: JsonResponse(hub.stats())),
+    ]
+    return get_wsgi_application()

@@ -1,0 +1,254 @@
+"""The real `ai` and `@anthropic-ai/sdk` packages, against real gunicorn."""
+
+import json
+import secrets
+from contextlib import ExitStack
+from functools import cache
+
+import pytest
+
+from tests.dialects.node import Chat, NodeError, driver, joined
+from tests.support.corpus import expected, provider_cases
+from tests.support.servers import OUR_WORKER, gunicorn
+from tests.support.site import app_env, request, stats
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.slow
+
+VERSIONS = "ai6", "ai7"
+FINISH_REASONS = {"tool_use": "tool-calls", "max_tokens": "length", "refusal": "content-filter"}
+
+
+@pytest.fixture(scope="module")
+def node():
+    with driver() as call:
+        yield call
+
+
+@pytest.fixture(scope="module")
+def scratch(tmp_path_factory):
+    return tmp_path_factory.mktemp("dialects")
+
+
+@pytest.fixture(scope="module")
+def serve(scratch):
+    with ExitStack() as servers:
+
+        @cache
+        def serve(framework, worker):
+            app = f"tests.dialects.apps:{framework}_app()"
+            env = app_env(scratch, store=f"sqlite:///{scratch}/turns.db")
+            return servers.enter_context(gunicorn(app, worker=worker, env=env))
+
+        yield serve
+
+
+class Conversation:
+    def __init__(self, node, server, version):
+        self.id = secrets.token_hex(8)
+        self.server = server
+        self._node, self._version = node, version
+
+    def history(self):
+        path, headers = f"/api/chat/{self.id}", {"Accept-Encoding": "identity"}
+        with request(self.server, "GET", path, headers=headers) as response:
+            return json.load(response)
+
+    def tab(self, messages=()):
+        api = f"{self.server.url}/api/chat"
+        return Chat(self._node, version=self._version, api=api, id=self.id, messages=messages)
+
+    def in_mid_answer(self):
+        tab = self.tab()
+        tab.do("send", text="gated")
+        wait_until(lambda: tab.texts() == ["gated", "one "])
+        return tab
+
+    def cancel(self):
+        with request(self.server, "DELETE", f"/api/chat/{self.id}/stream") as response:
+            assert response.status == 204
+
+
+@pytest.fixture(
+    params=[
+        ("ai6", "flask", OUR_WORKER),
+        ("ai7", "flask", "gthread"),
+        ("ai7", "django", OUR_WORKER),
+    ],
+    ids=lambda param: "-".join(param),
+)
+def chat(request, node, serve):
+    version, framework, worker = request.param
+    return Conversation(node, serve(framework, worker), version)
+
+
+def comparable(message):
+    """Leave out what the client adds for itself, which differs by version."""
+
+    def part(fields):
+        if "rawInput" in fields:
+            fields = {"input": fields["rawInput"], **fields}
+        return {key: value for key, value in fields.items() if key not in ("id", "rawInput")}
+
+    parts = sorted(map(part, message["parts"]), key=lambda part: part["type"].startswith("data-"))
+    return message | {"parts": parts}
+
+
+def tool_parts(message):
+    return [part for part in message["parts"] if part["type"].startswith("tool-")]
+
+
+def test_a_turn_becomes_one_message_with_every_kind_of_part(chat):
+    state = chat.tab().ask("rich")
+    assert (state["status"], state["finishReason"]) == ("ready", "stop")
+    _, answer = state["messages"]
+    weather = {"type": "tool-weather"}
+    assert comparable(answer)["parts"] == [
+        {"type": "step-start"},
+        {"type": "reasoning", "text": "Need the weather.", "state": "done"},
+        {"type": "text", "text": "Checking both 🌦\u2028\n", "state": "done"},
+        weather
+        | {"toolCallId": "a", "input": {"city": "Paris"}}
+        | {"state": "output-error", "errorText": "no station"},
+        weather
+        | {"toolCallId": "b", "input": {"city": "Oslo"}}
+        | {"state": "output-available", "output": {"temp_c": 4}},
+        {"type": "step-start"},
+        {"type": "text", "text": "Oslo has 4 °C.", "state": "done"},
+        {"type": "data-status", "data": {"step": "searching"}},
+    ]
+    assert answer["metadata"]["usage"]["output_tokens"] == 40
+    assert chat.history()[1] == comparable(answer)
+
+
+def test_a_reload_in_mid_answer_shows_the_whole_answer_once(chat, scratch):
+    before = chat.in_mid_answer()
+    before.do("stop")
+    after = chat.tab(before.settled()["messages"][:1])
+    after.do("resume")
+    wait_until(lambda: after.texts() == ["gated", "one "])
+    (scratch / chat.id).touch()
+    assert after.settled()["status"] == "ready"
+    assert after.texts() == ["gated", "one two"]
+
+
+def test_a_tab_that_already_has_part_of_the_answer_does_not_show_it_twice(chat, scratch):
+    tab = chat.in_mid_answer()
+    tab.do("stop")
+    tab.settled()
+    tab.do("resume")
+    wait_until(lambda: tab.do("state")["status"] == "streaming")
+    (scratch / chat.id).touch()
+    assert len(tool_parts(tab.settled()["messages"][1])) == 1
+    assert tab.texts() == ["gated", "one two"]
+
+
+def test_a_reload_after_the_end_keeps_the_history_and_takes_a_second_message(chat):
+    chat.tab().ask("rich")
+    tab = chat.tab(chat.history())
+    tab.do("resume")
+    state = tab.settled()
+    assert (state["status"], state["messages"]) == ("ready", chat.history())
+    messages = tab.ask("rich")["messages"]
+    assert len({message["id"] for message in messages}) == 4
+    assert [comparable(message) for message in messages] == chat.history()
+
+
+def test_a_stop_ends_the_turn_in_every_tab_and_a_second_message_works(chat):
+    tab = chat.in_mid_answer()
+    other = chat.tab()
+    other.do("resume")
+    wait_until(lambda: other.texts() == ["one "])
+    tab.do("stop")
+    chat.cancel()
+    state = other.settled()
+    assert (state["status"], state["messages"][0]["metadata"]["status"]) == ("ready", "cancelled")
+    assert comparable(state["messages"][0]) == chat.history()[1]
+    assert tab.ask("rich")["status"] == "ready"
+    assert tab.texts()[:3] == ["gated", "one ", "rich"] and len(tab.texts()) == 4
+
+
+def test_a_second_message_replaces_a_turn_whose_stop_has_not_arrived(chat):
+    tab = chat.in_mid_answer()
+    tab.do("stop")
+    assert tab.ask("rich")["status"] == "ready"
+    statuses = [answer["metadata"]["status"] for answer in chat.history()[1::2]]
+    assert statuses == ["cancelled", "completed"]
+
+
+def test_a_failed_turn_is_an_error_that_keeps_its_text_and_offers_no_call(chat):
+    state = chat.tab().ask("failing")
+    assert (state["status"], state["error"], state["toolCalls"]) == ("error", "Out of credit.", [])
+    answer = state["messages"][1]
+    assert (joined(answer, "text"), answer["metadata"]["status"]) == ("Half", "failed")
+    assert comparable(answer) == chat.history()[1]
+
+
+def test_overlapping_rounds_stray_results_and_refused_keys_do_not_break_the_client(chat):
+    state = chat.tab().ask("awkward")
+    assert state["status"] == "ready", state["error"]
+    answer = state["messages"][1]
+    assert joined(answer, "text") == "Before, after."
+    (call,) = tool_parts(answer)
+    assert (call["input"], call["output"]) == ({"url": "u"}, '{"__proto__":{"x":1}}')
+    assert answer["parts"][-1]["data"] == '{"constructor":{"prototype":1}}'
+
+
+@pytest.mark.parametrize("framework", ["flask", "django"])
+def test_our_worker_takes_the_stream_off_its_request_thread(node, serve, framework):
+    chat = Conversation(node, serve(framework, OUR_WORKER), "ai7")
+    chat.in_mid_answer()
+    wait_until(lambda: stats(chat.server)["taken_over"] == 1)
+    chat.cancel()
+
+
+@pytest.mark.parametrize("case", provider_cases())
+def test_use_chat_reads_every_recording_and_history_matches_it(node, serve, case):
+    want = expected(case)
+    for version in VERSIONS:
+        chat = Conversation(node, serve("flask", OUR_WORKER), version)
+        state = chat.tab().ask(str(case))
+        answer = state["messages"][1]
+        assert state["status"] == ("error" if want["error"] else "ready"), state.get("error")
+        assert (joined(answer, "text"), joined(answer, "reasoning")) == (
+            want["text"],
+            want["thinking"],
+        )
+        calls = [part for part in tool_parts(answer) if not part.get("providerExecuted")]
+        assert [
+            (call["type"], call["input"] if call["state"] == "input-available" else None)
+            for call in calls
+        ] == [(f"tool-{call['name']}", call["input"]) for call in want["tool_calls"]]
+        if not want["error"] and want["stop_reason"] != "pause_turn":
+            assert state["finishReason"] == FINISH_REASONS.get(want["stop_reason"], "stop")
+        assert comparable(answer) == chat.history()[1]
+        if answer["parts"]:  # The package's validator may refuse a message with none.
+            chat.tab(chat.history())
+
+
+@pytest.mark.parametrize("worker", ["gthread", OUR_WORKER])
+def test_the_anthropic_sdk_rebuilds_a_turn_from_our_own_wire(node, serve, worker):
+    message = node("anthropic", baseURL=serve("flask", worker).url, text="rich")
+    thinking, text, paris, oslo, *_, last = message["content"]
+    assert (thinking["thinking"], last["text"]) == ("Need the weather.", "Oslo has 4 °C.")
+    assert text["text"] == "Checking both 🌦\u2028\n"
+    assert (paris["input"], oslo["input"]) == ({"city": "Paris"}, {"city": "Oslo"})
+    assert (message["stop_reason"], message["usage"]["output_tokens"]) == ("end_turn", 40)
+
+
+@pytest.mark.parametrize("case", provider_cases())
+def test_the_anthropic_sdk_reads_every_recording_from_our_own_wire(node, serve, case):
+    want, url = expected(case), serve("flask", OUR_WORKER).url
+    if want["error"]:
+        with pytest.raises(NodeError, match="failed or was cut off"):
+            node("anthropic", baseURL=url, text=str(case))
+        return
+    message = node("anthropic", baseURL=url, text=str(case))
+
+    def of(kind):
+        return [block for block in message["content"] if block["type"] == kind]
+
+    assert "".join(block["text"] for block in of("text")) == want["text"]
+    assert "".join(block["thinking"] for block in of("thinking")) == want["thinking"]
+    assert [block["input"] for block in of("tool_use")] == [c["input"] for c in want["tool_calls"]]
+    assert message["stop_reason"] == (want["stop_reason"] or "end_turn")
