@@ -30,10 +30,14 @@ def cpu_costs(contenders, units, rounds=7):
     return best
 
 
+def percentile(values, percent):
+    return sorted(values)[int(len(values) * percent / 100)]
+
+
 def report(work, costs, unit="µs"):
     """Print costs. The first is ours, and each other is also shown as a multiple of it."""
     print(f"\n{work}")
     ours = next(iter(costs.values()))
     for position, (name, cost) in enumerate(costs.items()):
-        ratio = f"{cost / ours:7.1f}x" if position else ""
+        ratio = f"{cost / ours:7.1f}x" if position and ours else ""
         print(f"  {name:<44}{cost:10.2f} {unit}{ratio}", flush=True)
