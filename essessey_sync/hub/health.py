@@ -1,4 +1,4 @@
-"""What this process has seen of the store's outages."""
+"""When this process last saw the store fail."""
 
 import logging
 import math
@@ -10,26 +10,19 @@ logger = logging.getLogger(__name__)
 
 
 class Health:
-    """Any thread may report. Races only shift a time by a moment, so there is no lock."""
+    """Any thread may report. A race only repeats a log line, so there is no lock."""
 
-    def __init__(self) -> None:
+    def __init__(self, recovery: float) -> None:
+        self._recovery = recovery
         self._last_failure = -math.inf
-        self._failing_since: dict[str, float] = {}  # By activity: reads can work while writes fail.
 
-    def failed(self, activity: str, error: Exception) -> None:
-        if not self._failing_since:
+    @property
+    def is_steady(self) -> bool:
+        """Whether nothing has failed for the whole time of recovery."""
+        return time.monotonic() - self._last_failure > self._recovery
+
+    def failed(self, error: Exception) -> None:
+        is_news, self._last_failure = self.is_steady, time.monotonic()
+        if is_news:
             surprise = None if isinstance(error, StoreUnavailable) else error
             logger.error("The store is failing, and will be retried: %s", error, exc_info=surprise)
-        self._last_failure = time.monotonic()
-        self._failing_since.setdefault(activity, self._last_failure)
-
-    def worked(self, activity: str) -> None:
-        if self._failing_since.pop(activity, None) is not None and not self._failing_since:
-            logger.warning("The store works again.")
-
-    def failing_for(self, activity: str) -> float:
-        now = time.monotonic()
-        return now - self._failing_since.get(activity, now)
-
-    def since_last_failure(self) -> float:
-        return time.monotonic() - self._last_failure

@@ -9,11 +9,11 @@ from typing import Unpack
 from essessey_sync import stores
 from essessey_sync.core.process import PerProcess
 from essessey_sync.core.protocols import Sink
-from essessey_sync.errors import ConfigurationError, StoreUnavailable, TurnFailed, TurnNotFound
+from essessey_sync.errors import ConfigurationError, EssesseyError, StoreUnavailable, TurnNotFound
 from essessey_sync.hub import shutdown
 from essessey_sync.hub.host import Host, Request
 from essessey_sync.hub.names import Name, Owner, is_turn_id, name_text, owner_text
-from essessey_sync.hub.run import Job, OnFinish, start_thread
+from essessey_sync.hub.publisher import Job, OnFinish
 from essessey_sync.hub.runtime import Runtime
 from essessey_sync.hub.settings import Options, Settings
 from essessey_sync.hub.turn import NoTurn, Turn, make_job
@@ -84,9 +84,7 @@ class Hub:
         if not (isinstance(turn_id, str) and is_turn_id(turn_id)):
             raise ValueError("turn_id must be the `id` of a turn from hub.create().")
         runtime = self._runtime()
-        with runtime.admission(limited=False):
-            run = runtime.claim(turn_id, job)
-        if run is not None:
+        if (run := runtime.claim(turn_id, job, limited=False)) is not None:
             run.produce_here()
         elif not runtime.store.shared and runtime.store.lookup(turn_id) is None:
             logger.warning("Turn %s is not in this process's memory:// store.", turn_id)
@@ -103,12 +101,11 @@ class Hub:
         key = key_for(owner_text(owner), name_text("stream_id", stream_id))
         runtime, _ = self._enter()
         runtime.keeper.ensure_running()
+        # A turn that runs here can be followed and stopped even if the store is down or lost it.
         try:
-            record = runtime.store.newest(key)
-        except StoreUnavailable:  # A turn that runs here can still be followed and stopped.
-            local = (run.lease.record for run in runtime.runs.copy().values())
-            record = next((record for record in local if record.stream_key == key), None)
-            if record is None:
+            record = runtime.store.newest(key) or runtime.local_record(key)
+        except StoreUnavailable:
+            if (record := runtime.local_record(key)) is None:
                 raise
         return None if record is None or (live and record.ended) else Turn(runtime, record)
 
@@ -161,8 +158,7 @@ class Hub:
         if request is not None and request.method == "GET" and request.last_event_id:
             return _reconnect(runtime, record, request.last_event_id, any_stream=stream_id is None)
         try:
-            with runtime.admission(limited=job is not None):
-                run = runtime.create(record, job, replace=replace)
+            run = runtime.create(record, job, replace=replace)
         except StoreUnavailable as outage:
             outage.while_starting = True
             raise
@@ -180,11 +176,12 @@ def lazy_runtime(store: EventStore | str, settings: Settings, host: Host) -> Per
         )
 
     def make() -> Runtime:
-        runtime = Runtime(opened, settings, host, _report_lost)
+        runtime = Runtime(opened, settings, host, _report_lost, state.get)
         shutdown.register(runtime)
         return runtime
 
-    return PerProcess(make)
+    state = PerProcess(make)
+    return state
 
 
 def _reconnect(runtime: Runtime, wanted: TurnRecord, event_id: str, *, any_stream: bool) -> Turn:
@@ -201,21 +198,13 @@ def _reconnect(runtime: Runtime, wanted: TurnRecord, event_id: str, *, any_strea
     return NoTurn(runtime, wanted)
 
 
-def _report_lost(runtime: Runtime, records: list[TurnRecord]) -> None:
-    on_lost = runtime.settings.on_lost
-    logger.warning("Ended %d turns whose producer was lost or never came.", len(records))
-    if on_lost is None:
-        return
-
-    def report() -> None:
-        for record in records:
-            try:
-                turn = Turn(runtime, record)
-                with suppress(TurnFailed, TimeoutError):  # Lets this process's log catch up.
-                    turn.result(runtime.settings.lease)
-                with runtime.host.context():
-                    on_lost(turn)
-            except Exception:
-                logger.exception("on_lost failed for turn %s.", record.id)
-
-    start_thread("lost", report)
+def _report_lost(runtime: Runtime, record: TurnRecord) -> None:
+    turn, on_lost = Turn(runtime, record), runtime.settings.on_lost
+    with suppress(EssesseyError, TimeoutError):  # Lets this process's log catch up, if it can.
+        turn.result(runtime.settings.lease)
+    try:
+        if on_lost is not None:
+            with runtime.host.context():
+                on_lost(turn)
+    except BaseException:  # Even a SystemExit must not cost the next turn its call.
+        logger.exception("on_lost failed for turn %s.", record.id)

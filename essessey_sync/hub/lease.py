@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable
 
 from essessey_sync.core.event import Event
+from essessey_sync.hub import verdicts
 from essessey_sync.hub.log import TurnLog
 from essessey_sync.stores.turns import Batch, TurnRecord, pack_events
+from essessey_sync.turn.parsed import ErrorInfo
 
 _MAX_BATCH_EVENTS = 8192
-_MAX_BATCH_BYTES = 1024 * 1024
+_BATCH_BYTES = 1024 * 1024  # What a full batch aims at.
 _CONFIRM_SECONDS = 5.0
 
 
@@ -34,24 +36,35 @@ class Lease:
         self.stored = 0
         self.renewed_at = claimed_at
         self.verdict: Event | None = None  # What readers get in place of the last events.
+        self.released = threading.Event()  # Readers have their ending.
+        self._batch_events = _MAX_BATCH_EVENTS  # Learned, so that a backlog is packed only once.
         self._hold = hold
         self._on_finished = on_finished
         self._on_released = on_released
         self._last_events: list[Event] = []
         self._decided = False
-        self._changed = threading.Condition()  # Guards the decision and `finish`.
+        # Guards the decision, and keeps `events` and `finished` in step.
+        self._changed = threading.Condition(threading.Lock())
+
+    @property
+    def awaits_store(self) -> bool:
+        return self.finished and not self._decided
 
     def next_batch(self, *, renew: bool, with_events: bool) -> Batch:
-        finished, events, start = self.finished, self.events, self.stored
-        count = min(len(events) - start, _MAX_BATCH_EVENTS) if with_events else 0
+        with self._changed:
+            events, length, finished = self.events, len(self.events), self.finished
+        start = self.stored
+        count = min(length - start, self._batch_events) if with_events else 0
         packed = b""
         while count > 0:
             packed = pack_events(events[start : start + count])
-            if len(packed) <= _MAX_BATCH_BYTES or count == 1:
+            fitting = max(1, count * _BATCH_BYTES // len(packed))
+            self._batch_events = min(fitting, _MAX_BATCH_EVENTS)
+            if count <= 2 * fitting:
                 break
-            count //= 2
+            count = fitting
         stop = start + count
-        final = finished and stop == len(events)
+        final = finished and stop == length
         return Batch(self.record.id, self.holder, start, stop, packed, final, renew)
 
     def renewed(self, at: float) -> None:
@@ -59,14 +72,15 @@ class Lease:
             self.renewed_at = at
             self._changed.notify_all()
 
-    def was_reaped(self) -> bool:
-        """Whether another process ended the turn. After a freeze, this waits a while to know."""
+    def is_lost(self) -> bool:
+        """Whether the turn was reaped, or will be. After a freeze, this waits a while to know."""
         with self._changed:
             self._changed.wait_for(
                 lambda: self._decided or time.monotonic() - self.renewed_at < self._hold,
                 _CONFIRM_SECONDS,
             )
-            return self.verdict is not None and self.verdict.id is not None
+            was_reaped = self.verdict is not None and self.verdict.id is not None
+            return was_reaped or self.released.is_set()
 
     def finish(self, last_events: list[Event]) -> None:
         """Owe the store the last events, which readers do not get until it has them."""
@@ -89,10 +103,13 @@ class Lease:
             self._changed.wait_for(lambda: self._decided)
             return self._last_events if self.verdict is None else [self.verdict]
 
-    def release(self) -> None:
-        """Give readers the outcome, which must be decided."""
+    def release(self, *, otherwise: ErrorInfo) -> None:
+        """Give readers the outcome, or this error if there is none yet. Safe to repeat."""
+        self.decide(verdicts.unrecorded(otherwise))
         with self._changed:
             if self.events is self.log.events:  # A verdict is for readers, not for the store.
                 self.events = self.events.copy()
         self._on_released(self)
+        self.log.on_first_read = None
         self.log.extend(self.wait_for_outcome(), final=True, cut_short=self.verdict is not None)
+        self.released.set()

@@ -13,7 +13,7 @@ from essessey_sync.hub.health import Health
 from essessey_sync.hub.log import TurnLog
 from essessey_sync.hub.run import start_thread
 from essessey_sync.hub.settings import Settings
-from essessey_sync.stores.turns import VERDICT_POSITION, Chunk, TurnStore, unpack_events
+from essessey_sync.stores.turns import VERDICT_POSITION, Chunk, State, TurnStore, unpack_events
 from essessey_sync.turn.parsed import ErrorInfo
 
 logger = logging.getLogger(__name__)
@@ -39,9 +39,6 @@ class Logs:
         self._following = False
         # Readers that arrive together wait for the first one's load.
         self._loaders = [threading.Lock() for _ in range(_LOADERS)]
-        # The follower's own, by turn id.
-        self._grew_at: dict[str, float] = {}
-        self._doubted_at: dict[str, float] = {}
 
     def adopt(self, turn_id: str) -> TurnLog:
         """Return the log for a turn just claimed. Readers who were waiting for it keep it."""
@@ -52,11 +49,10 @@ class Logs:
             return log
 
     def forget(self, log: TurnLog) -> None:
-        """Make later readers ask the store."""
+        """Make later readers of a local turn ask the store."""
         with self._lock:
-            for logs in (self._logs, self._followed):
-                if logs.get(log.turn_id) is log:
-                    del logs[log.turn_id]
+            if self._logs.get(log.turn_id) is log:
+                del self._logs[log.turn_id]
 
     def open(self, turn_id: str) -> TurnLog:
         if (log := self._logs.get(turn_id)) is not None:
@@ -66,44 +62,47 @@ class Logs:
                 return log
             loaded = self._load(turn_id)
             with self._lock:
-                log = self._logs.setdefault(turn_id, loaded)
-                if log is not loaded or log.ended:
+                if (log := self._logs.get(turn_id)) is not None:  # It was claimed meanwhile.
+                    return log
+                was_following = self._following
+                if not (loaded.ended or was_following):
+                    start_thread("follower", self._follow)  # First, because this can fail.
+                    self._following = True
+                log = self._logs[turn_id] = loaded
+                if log.ended:
                     return log
                 self._followed[turn_id] = log
-                if not self._following:
-                    start_thread("follower", self._follow)
-                    self._following = True
-                    return log
-        with suppress(StoreUnavailable):  # The follower will find the turn by itself.
-            self._store.interrupt()
+        if was_following:
+            with suppress(StoreUnavailable):  # The follower will find the turn by itself.
+                self._store.interrupt()
         return log
 
     def _load(self, turn_id: str) -> TurnLog:
         log = TurnLog(turn_id)
-        ended = self._store.have_ended([turn_id]).get(turn_id)
-        if ended is not None:
+        state = self._store.states([turn_id]).get(turn_id)
+        if state is not None:
             whole = _copy(self._store.read({turn_id: 0}).get(turn_id, []), log)
-            if whole and (log.ended or not ended):
+            if whole and (log.ended or state != "ended"):
                 return log
         raise CannotResume("The turn is no longer retained.")
 
     def _follow(self) -> None:
         wait = min(_MAX_WAIT_SECONDS, self._settings.tick)
         next_audit = time.monotonic() + wait
+        doubts = _Doubts(self._settings)
         while positions := self._positions():
             audit = time.monotonic() >= next_audit
             try:
                 self._deliver(self._store.follow(positions, wait))
-                if audit:
-                    self._audit(self._store.have_ended(positions), positions)
-                self._health.worked("read")
+                states = self._store.states(positions) if audit else {}
             except Exception as error:
-                self._health.failed("read", error)
+                self._health.failed(error)
+                states = dict.fromkeys(positions, "overdue")
                 time.sleep(wait / 4)
             if audit:
                 next_audit = time.monotonic() + wait
-                self._give_up_after_outage(positions)
-        self._health.worked("read")
+                for turn_id, cause in doubts.hopeless(positions, states).items():
+                    self._give_up(turn_id, cause)
 
     def _positions(self) -> dict[str, int]:
         with self._lock:
@@ -115,36 +114,49 @@ class Logs:
         for turn_id, chunks in found.items():
             # A turn that is claimed here leaves `_followed` before its first write.
             if (log := self._followed.get(turn_id)) is not None:
-                self._grew_at[turn_id] = time.monotonic()
                 if not _copy(chunks, log):
-                    self._give_up(log, verdicts.STORE_LOST_TURN)
+                    self._give_up(turn_id, verdicts.STORE_LOST_TURN)
                 elif log.ended:
                     with self._lock:
                         self._followed.pop(turn_id, None)
 
-    def _audit(self, have_ended: dict[str, bool], asked: dict[str, int]) -> None:
-        """Give up on turns that will get no more chunks. Deleting a key wakes no reader."""
+    def _give_up(self, turn_id: str, error: ErrorInfo) -> None:
+        with self._lock:
+            log = self._followed.pop(turn_id, None)
+            if log is None:
+                return
+            del self._logs[turn_id]
+        logger.error("Gave up following turn %s: %s", turn_id, error.message)
+        log.cut(verdicts.unrecorded(error))
+
+
+class _Doubts:
+    """Finds the turns that will get no more chunks, since nothing would wake their readers."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._patience = {
+            # Its lease has lapsed and nobody has reaped it, or the store does not answer.
+            verdicts.STORE_UNAVAILABLE: settings.outage_limit,
+            # A live producer would have written it again at its next renewal.
+            verdicts.STORE_LOST_TURN: settings.hold,
+        }
+        self._since: dict[tuple[str, int, ErrorInfo], float] = {}
+
+    def hopeless(self, positions: dict[str, int], states: dict[str, State]) -> dict[str, ErrorInfo]:
+        """A doubt lasts while it has the same cause and the turn has not grown."""
         now = time.monotonic()
-        doubted = [turn_id for turn_id in asked if have_ended.get(turn_id, True)]
-        self._doubted_at = {turn_id: self._doubted_at.get(turn_id, now) for turn_id in doubted}
-        for turn_id, since in self._doubted_at.items():
-            # A live producer writes its turn again at its next renewal.
-            if now - since > self._settings.hold / 2 and (log := self._followed.get(turn_id)):
-                self._give_up(log, verdicts.STORE_LOST_TURN)
-
-    def _give_up_after_outage(self, asked: dict[str, int]) -> None:
-        now, limit = time.monotonic(), self._settings.outage_limit
-        self._grew_at = {turn_id: self._grew_at.get(turn_id, now) for turn_id in asked}
-        if max(map(self._health.failing_for, ("read", "sweep"))) > limit:
-            for turn_id, grew_at in self._grew_at.items():
-                if now - grew_at > limit and (log := self._followed.get(turn_id)):
-                    self._give_up(log, verdicts.STORE_UNAVAILABLE)
-
-    def _give_up(self, log: TurnLog, error: ErrorInfo) -> None:
-        logger.error("Gave up following turn %s: %s", log.turn_id, error.message)
-        self.forget(log)
-        if not log.local:
-            log.cut(verdicts.unrecorded(error))
+        earlier, self._since = self._since, {}
+        hopeless = {}
+        for turn_id, position in positions.items():
+            if (state := states.get(turn_id)) != "live":
+                cause = (
+                    verdicts.STORE_UNAVAILABLE if state == "overdue" else verdicts.STORE_LOST_TURN
+                )
+                doubt = turn_id, position, cause
+                self._since[doubt] = since = earlier.get(doubt, now)
+                if now - since > self._patience[cause]:
+                    hopeless[turn_id] = cause
+        return hopeless
 
 
 def _copy(chunks: list[Chunk], log: TurnLog) -> bool:

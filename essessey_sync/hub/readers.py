@@ -3,7 +3,7 @@
 import threading
 import weakref
 
-from essessey_sync.errors import CannotResume, TooManyReaders
+from essessey_sync.errors import TooManyReaders
 from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.log import TurnLog
 from essessey_sync.hub.settings import Settings
@@ -19,8 +19,6 @@ class Readers:
 
     def open(self, log: TurnLog | None, position: int, *, limited: bool) -> Cursor:
         """Return a cursor after `position` events. It is closed if the reader has them all."""
-        if log is not None and log.local and not log.ended and position > len(log.events):
-            raise CannotResume("The turn has no event with that id.")
         cursor = Cursor(log, position, self._settings, self._remove)
         cursor.has_news()
         if cursor.log is not None:

@@ -9,18 +9,20 @@ from essessey_sync.hub.runtime import Runtime, wait_for
 
 _LAST_BYTES_SECONDS = 0.5
 
-_runtimes: PerProcess[weakref.WeakSet[Runtime]] = PerProcess(weakref.WeakSet)
+# Not a WeakSet, which one thread cannot list while another adds to it.
+_runtimes: PerProcess[set[weakref.ref[Runtime]]] = PerProcess(set)
 
 
 def register(runtime: Runtime) -> None:
-    _runtimes.get().add(runtime)
+    references = _runtimes.get()
+    references.add(weakref.ref(runtime, references.discard))
     # Anew each time, so that it runs before the exit hooks of what producers were set up to use.
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
 
 
 def runtimes() -> list[Runtime]:
-    return list(_runtimes.get().copy())
+    return [runtime for reference in _runtimes.get().copy() if (runtime := reference())]
 
 
 def _at_exit() -> None:

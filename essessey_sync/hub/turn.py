@@ -3,15 +3,14 @@
 import re
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from inspect import iscoroutinefunction
 
 from essessey_sync.core.protocols import Sink
-from essessey_sync.errors import CannotResume, StoreUnavailable, TooManyTurns
+from essessey_sync.errors import CannotResume, HubClosed, StoreUnavailable, TooManyTurns
 from essessey_sync.hub import verdicts
 from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.names import ANYONE, Anyone, is_turn_id
-from essessey_sync.hub.run import Job, OnFinish
+from essessey_sync.hub.publisher import Job, OnFinish
 from essessey_sync.hub.runtime import Runtime
 from essessey_sync.hub.settings import require_positive
 from essessey_sync.stores.turns import TurnRecord
@@ -33,9 +32,13 @@ class Turn:
         self.stream_id = record.stream_id
         self.message_id = record.message_id
         self.owner: str | Anyone = ANYONE if record.owner is None else record.owner
-        self._runtime = runtime
+        self._get_runtime = runtime.in_this_process
         self._record = record
         self._is_new = is_new  # This handle's maker created the turn.
+
+    @property
+    def _runtime(self) -> Runtime:
+        return self._get_runtime()
 
     def __repr__(self) -> str:
         return f"<Turn {self.id} of stream {self.stream_id!r}>"
@@ -50,17 +53,18 @@ class Turn:
     ) -> "Turn":
         """Run `produce(pub)` on a thread. Does nothing if the turn is already claimed or over."""
         job = make_job(produce, sinks, on_finish, max_duration)
+        runtime = self._runtime
         try:
-            with self._runtime.admission():
-                run = self._runtime.claim(self.id, job)
-        except TooManyTurns:
-            with suppress(
-                StoreUnavailable
-            ):  # Frees the stream, so that the client's retry can work.
-                self._runtime.fail_unclaimed(self.id, verdicts.NO_ROOM)
+            run = runtime.claim(self.id, job, limited=True)
+        except (TooManyTurns, HubClosed) as refusal:
+            error = verdicts.SHUTDOWN if isinstance(refusal, HubClosed) else verdicts.NO_ROOM
+            runtime.fail_unclaimed(self.id, error)  # Frees the stream for the client's retry.
+            raise
+        except StoreUnavailable as outage:
+            outage.while_starting = True
             raise
         if run is not None:
-            self._runtime.launch(run)
+            runtime.launch(run)
         return self
 
     def events(self, after: str | None = None) -> Cursor:
@@ -107,6 +111,10 @@ class Turn:
                 raise CannotResume("That event id is not one that is retained for this stream.")
         if number == verdicts.RESERVED_NUMBER:
             return runtime.readers.open(None, 0, limited=False)
+        # Not the log's length: another process can deliver the last events before this one does.
+        if (run := runtime.runs.get(turn_id)) and int(number) > len(run.lease.events):
+            raise CannotResume("The turn has no event with that id.")
+        runtime.keeper.ensure_running()  # A forked child may have only this handle.
         return runtime.readers.open(runtime.logs.open(turn_id), int(number), limited=limited)
 
 

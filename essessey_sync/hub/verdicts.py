@@ -15,6 +15,7 @@ STORE_LOST_TURN = ErrorInfo("store_unavailable", "The store no longer has the wh
 SHUTDOWN = ErrorInfo("shutdown", "The server shut down before the answer was finished.")
 TIMED_OUT = ErrorInfo("max_duration", "The answer took longer than its time limit.")
 ROLLED_BACK = ErrorInfo("rolled_back", "The transaction that started the turn was rolled back.")
+INTERRUPTED = ErrorInfo("internal_error", "The producer was interrupted as the turn ended.")
 NO_ROOM = ErrorInfo("too_many_turns", "The server had no room to start the answer.")
 
 

@@ -18,7 +18,7 @@ _LARGE_BACKLOG = 8192
 
 
 class Writer:
-    """The keeper's thread calls `flush`. Any thread may call `add` and `mark`.
+    """The keeper's thread calls `flush`. Any thread may call `add`, `mark` and `drop`.
 
     The store takes a batch only at its log's end, and otherwise says where that is. So after a
     lost reply, or a restart that lost some writes, we go on from there: no duplicate and no gap.
@@ -50,6 +50,10 @@ class Writer:
         if not self.lingering or lease.finished:
             self._wake()
 
+    def renew_now(self) -> None:
+        self._next_renewal = 0
+        self._wake()
+
     def drop(self, lease: Lease) -> None:
         if (watcher := self.leases.pop(lease, None)) is not None:
             lease.log.unwatch(watcher)
@@ -62,10 +66,10 @@ class Writer:
         if renew:
             due.update(dict.fromkeys(self.leases.copy()))
         self.behind = False
-        batches = self._batches(due, renew)
-        if not batches:
-            return False
         try:
+            batches = self._batches(due, renew)
+            if not batches:
+                return False
             refusals = self._store.write(list(batches.values()), self._settings.hold)
             for lease, batch in batches.items():
                 self._settle(lease, batch, refusals.get(batch.turn_id), now)
@@ -98,7 +102,7 @@ class Writer:
         lease.stored = batch.stop if refusal is None else refusal
         if batch.renew:
             lease.renewed(at)
-        finished = lease.finished
+        finished = lease.finished  # First, since `events` is whole once this is true.
         if lease.stored < len(lease.events):
             self._marked.append(lease)
             self.behind |= finished or len(lease.events) - lease.stored > _LARGE_BACKLOG

@@ -6,6 +6,7 @@ import threading
 from abc import abstractmethod
 
 from essessey_sync.core.event import Event
+from essessey_sync.core.process import PerProcess
 from essessey_sync.core.protocols import Closing, Sink
 from essessey_sync.errors import ConfigurationError, SinkClosed, UnsupportedFormat
 from essessey_sync.stores.turns import TurnStore
@@ -21,13 +22,17 @@ class EventStore(Closing):
     A hub keeps its turns apart from those, whole, under its own limits.
     """
 
-    _turns: TurnStore
+    _turn_store: PerProcess[TurnStore]
 
     def __init__(self, capacity: int = DEFAULT_CAPACITY, ttl: float = DEFAULT_TTL) -> None:
         if capacity < 1 or ttl <= 0:
             raise ConfigurationError("A store's capacity and ttl must be above zero.")
         self.capacity = capacity
         self.ttl = ttl
+
+    @property
+    def _turns(self) -> TurnStore:
+        return self._turn_store.get()
 
     @abstractmethod
     def append(self, stream_id: object, event: Event) -> None: ...

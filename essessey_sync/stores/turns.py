@@ -4,8 +4,8 @@ The rules that every implementation keeps, each within one atomic step:
 
 - A stream has at most one live turn.
 - A turn is claimed once. Only its holder appends, only at the end, and never after its ending.
-- A lapsed lease is first marked suspect and given a grace, and reaped only if that passes too. So
-  a holder always has time to renew after the store was last seen to take a write.
+- A lapsed lease is first marked suspect and given a grace, and reaped only if that passes too. A
+  live holder sees the mark and renews, so neither an outage nor a jump of the clock costs a turn.
 - Reaping appends a verdict at `VERDICT_POSITION`, which is after every reader.
 - Every method is safe to repeat after a lost reply, and raises `StoreUnavailable` for an outage.
 """
@@ -26,6 +26,8 @@ ENDED = "ended"
 PRODUCER_LOST = "producer_lost"
 NEVER_CLAIMED = "never_claimed"
 
+State = Literal["live", "overdue", "ended"]
+
 Refusal = int | Literal["missing", "reaped"]
 """Why a batch was not taken. A number is how many events the store really has."""
 
@@ -42,6 +44,10 @@ class TurnRecord(NamedTuple):
     model: str
     ended: bool = False
     overdue: bool = False  # Live, but its lease has lapsed.
+
+    @property
+    def state(self) -> State:
+        return "ended" if self.ended else "overdue" if self.overdue else "live"
 
     @property
     def header(self) -> str:
@@ -73,12 +79,26 @@ class Chunk(NamedTuple):
     ending: str
 
 
+class Notices(NamedTuple):
+    """The ids of the live turns whose holders have something to do."""
+
+    cancelled: list[str]
+    suspect: list[str]
+
+
 class TurnStore(ABC):
+    """One process's way into a store."""
+
     shared: bool
     """Whether other processes see it."""
 
     linger: float
     """How long a busy writer gathers events between two writes."""
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there can be no turn to look after until this process creates one."""
+        return False
 
     @abstractmethod
     def create(self, turn: TurnRecord, holder: str, hold: float, ttl: float) -> TurnRecord | None:
@@ -110,15 +130,14 @@ class TurnStore(ABC):
         """Make `follow` return soon, where it would otherwise wait for long."""
 
     @abstractmethod
-    def have_ended(self, turn_ids: Collection[str]) -> dict[str, bool]:
-        """Say whether each turn has ended. One that the store does not have is left out."""
+    def states(self, turn_ids: Collection[str]) -> dict[str, State]:
+        """A turn that the store does not have is left out."""
 
     @abstractmethod
     def request_cancel(self, turn_id: str) -> None: ...
 
     @abstractmethod
-    def cancel_requests(self) -> list[str]:
-        """Return the live turns that were asked to stop."""
+    def notices(self) -> Notices: ...
 
     @abstractmethod
     def sweep(self, grace: float, *, reap: bool) -> list[TurnRecord]:
@@ -126,4 +145,4 @@ class TurnStore(ABC):
 
     @abstractmethod
     def purge(self) -> bool:
-        """Delete what has expired. Returns False if there can be nothing left to look after."""
+        """Delete some of what has expired, in a short step. Returns whether there is more."""

@@ -41,7 +41,7 @@ def test_a_stream_has_one_live_turn(store):
     store.write([batch(0, 1, final=True)], LONG)
     assert store.create(record("t2"), "me", LONG, LONG) is None
     assert store.newest("key") == record("t2")
-    assert store.have_ended(["t1", "t2", "t3"]) == {"t1": True, "t2": False}
+    assert store.states(["t1", "t2", "t3"]) == {"t1": "ended", "t2": "live"}
 
 
 def test_of_racing_claims_one_wins(store):
@@ -87,10 +87,10 @@ def test_a_lapsed_lease_can_be_renewed_until_it_is_reaped(store):
 def test_a_cancel_is_a_flag_until_the_turn_ends(store):
     store.create(record(), "me", LONG, LONG)
     store.request_cancel("t1")
-    assert store.cancel_requests() == ["t1"]
+    assert store.notices().cancelled == ["t1"]
     store.write([batch(0, 1, final=True)], LONG)
     store.request_cancel("t1")
-    assert store.cancel_requests() == []
+    assert store.notices().cancelled == []
 
 
 def test_an_ended_turn_expires(store):

@@ -3,9 +3,11 @@
 import threading
 import time
 from collections import OrderedDict, deque
+from functools import partial
 from itertools import islice
 
 from essessey_sync.core.event import Event
+from essessey_sync.core.process import PerProcess
 from essessey_sync.stores.base import DEFAULT_CAPACITY, DEFAULT_TTL, EventStore
 from essessey_sync.stores.memory.turns import MemoryTurns
 
@@ -39,7 +41,8 @@ class InMemoryEventStore(EventStore):
         max_bytes: int = 512 * 1024 * 1024,
     ) -> None:
         super().__init__(capacity, ttl)
-        self._turns = MemoryTurns(max_bytes)
+        # A forked child starts empty, or it would take its parent's live turns for lost.
+        self._turn_store = PerProcess(partial(MemoryTurns, max_bytes))
         self._max_bytes = max_bytes
         self._lock = threading.Lock()  # Guards everything below.
         self._rings: OrderedDict[str, _Ring] = OrderedDict()  # The longest idle comes first.

@@ -15,7 +15,9 @@ from essessey_sync.stores.turns import (
     VERDICT_POSITION,
     Batch,
     Chunk,
+    Notices,
     Refusal,
+    State,
     TurnRecord,
     TurnStore,
 )
@@ -29,7 +31,6 @@ class _Turn:
     holder: str
     ttl: float
     deadline: float  # Of the lease while it is live, and of its retention afterwards.
-    suspect: bool = False
     ending: str = ""
     chunks: list[Chunk] = field(default_factory=list)
 
@@ -47,9 +48,15 @@ class MemoryTurns(TurnStore):
         self._ended: OrderedDict[str, _Turn] = OrderedDict()
         self._newest: dict[str, str] = {}
         self._cancels: set[str] = set()
+        self._suspects: set[str] = set()
         self._bytes = 0
         self._interrupted = False
         self._warned = False
+
+    @property
+    def is_empty(self) -> bool:
+        with self._changed:
+            return not (self._live or self._ended)
 
     def create(self, turn: TurnRecord, holder: str, hold: float, ttl: float) -> TurnRecord | None:
         with self._changed:
@@ -65,7 +72,8 @@ class MemoryTurns(TurnStore):
             turn = self._live.get(turn_id)
             if turn is None or turn.holder not in ("", holder):
                 return None
-            turn.holder, turn.suspect, turn.deadline = holder, False, time.monotonic() + hold
+            turn.holder = holder
+            self._renew(turn, hold)
             return turn.record
 
     def lookup(self, turn_id: str) -> TurnRecord | None:
@@ -73,8 +81,10 @@ class MemoryTurns(TurnStore):
             turn = self._find(turn_id)
             if turn is None:
                 return None
-            overdue = not turn.ending and (turn.suspect or turn.deadline < time.monotonic())
-            return turn.record._replace(ended=bool(turn.ending), overdue=overdue)
+            overdue = turn_id in self._suspects or turn.deadline < time.monotonic()
+            return turn.record._replace(
+                ended=bool(turn.ending), overdue=overdue and not turn.ending
+            )
 
     def newest(self, stream_key: str) -> TurnRecord | None:
         with self._changed:
@@ -95,7 +105,7 @@ class MemoryTurns(TurnStore):
             return "reaped"
         stored = turn.chunks[-1].stop if turn.chunks else 0
         if batch.renew and not turn.ending:
-            turn.suspect, turn.deadline = False, time.monotonic() + hold
+            self._renew(turn, hold)
         if turn.ending or stored != batch.start:
             return stored
         if batch.events:
@@ -123,30 +133,31 @@ class MemoryTurns(TurnStore):
             self._interrupted = True
             self._changed.notify_all()
 
-    def have_ended(self, turn_ids: Collection[str]) -> dict[str, bool]:
-        return {turn.id: turn.ended for turn in map(self.lookup, turn_ids) if turn is not None}
+    def states(self, turn_ids: Collection[str]) -> dict[str, State]:
+        return {turn.id: turn.state for turn in map(self.lookup, turn_ids) if turn is not None}
 
     def request_cancel(self, turn_id: str) -> None:
         with self._changed:
             if turn_id in self._live:
                 self._cancels.add(turn_id)
 
-    def cancel_requests(self) -> list[str]:
+    def notices(self) -> Notices:
         with self._changed:
-            return list(self._cancels)
+            return Notices(list(self._cancels), list(self._suspects))
 
     def sweep(self, grace: float, *, reap: bool) -> list[TurnRecord]:
         now = time.monotonic()
         reaped = []
         with self._changed:
             for turn in [turn for turn in self._live.values() if turn.deadline < now]:
-                if turn.suspect and reap:
+                if reap and turn.record.id in self._suspects:
                     verdict = PRODUCER_LOST if turn.holder else NEVER_CLAIMED
                     self._append(turn, Chunk(VERDICT_POSITION, b"", verdict))
                     reaped.append(turn.record._replace(ended=True))
                     self._changed.notify_all()
                 else:
-                    turn.suspect, turn.deadline = True, now + grace
+                    turn.deadline = now + grace
+                    self._suspects.add(turn.record.id)
         return reaped
 
     def purge(self) -> bool:
@@ -154,13 +165,17 @@ class MemoryTurns(TurnStore):
         with self._changed:
             while self._ended and next(iter(self._ended.values())).deadline <= now:
                 self._drop_oldest()
-            return bool(self._live or self._ended)
+        return False
 
     def _find(self, turn_id: str) -> _Turn | None:
         ended = self._ended.get(turn_id)
         if ended is not None and ended.deadline > time.monotonic():
             return ended
         return self._live.get(turn_id)
+
+    def _renew(self, turn: _Turn, hold: float) -> None:
+        turn.deadline = time.monotonic() + hold
+        self._suspects.discard(turn.record.id)
 
     def _append(self, turn: _Turn, chunk: Chunk) -> None:
         turn.chunks.append(chunk)
@@ -169,6 +184,7 @@ class MemoryTurns(TurnStore):
             turn.ending, turn.deadline = chunk.ending, time.monotonic() + turn.ttl
             self._ended[turn.record.id] = self._live.pop(turn.record.id)
             self._cancels.discard(turn.record.id)
+            self._suspects.discard(turn.record.id)
 
     def _make_room(self) -> None:
         while self._bytes > self._max_bytes and len(self._ended) > 1:

@@ -1,8 +1,10 @@
 """Streams of events in Redis."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from essessey_sync.core.event import Event
+from essessey_sync.core.process import PerProcess
 from essessey_sync.stores.base import DEFAULT_CAPACITY, DEFAULT_TTL, EventStore, key_for
 from essessey_sync.stores.redis.server import Server, milliseconds
 from essessey_sync.stores.redis.turns import RedisTurns
@@ -28,7 +30,7 @@ class RedisEventStore(EventStore):
     ) -> None:
         super().__init__(capacity, ttl)
         self._server = Server(client, prefix)
-        self._turns = RedisTurns(self._server)
+        self._turn_store = PerProcess(partial(RedisTurns, self._server))
 
     def append(self, stream_id: object, event: Event) -> None:
         entry = key_for(str(stream_id)), event.id or "", pack_events([event])

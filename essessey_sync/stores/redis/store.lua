@@ -8,9 +8,10 @@ if found_format and found_format ~= format then
     return redis.error_reply('ESSESSEY_FORMAT ' .. found_format)
 end
 
-local LIVE, CANCELS = prefix .. 'live', prefix .. 'cancels'
+local LIVE, CANCELS, SUSPECTS = prefix .. 'live', prefix .. 'cancels', prefix .. 'suspects'
 local VERDICT_ID = '0-9007199254740991'
 local UNATTENDED = 3600000 -- How long past its ttl a dead producer's turn waits to be noticed.
+local RECEIPT = 600000 -- How long a sweep whose reply was lost can ask again what it reaped.
 
 local clock = call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
@@ -33,13 +34,14 @@ end
 
 local function extend(id, hold, suspect)
     call('ZADD', LIVE, now + hold, id)
-    call('HSET', turn_key(id), 'suspect', suspect)
+    call(suspect and 'SADD' or 'SREM', SUSPECTS, id)
     keep_for(id, hold + UNATTENDED)
 end
 
 local function forget_lease(id)
     call('ZREM', LIVE, id)
     call('SREM', CANCELS, id)
+    call('SREM', SUSPECTS, id)
 end
 
 local function finish(id, ending)
@@ -48,13 +50,16 @@ local function finish(id, ending)
     keep_for(id, 0)
 end
 
+local function has_lapsed(id)
+    return tonumber(call('ZSCORE', LIVE, id) or 0) < now or call('SISMEMBER', SUSPECTS, id) == 1
+end
+
 local op = {}
 
 function op.lookup(id)
-    local header, ending, suspect = unpack(call('HMGET', turn_key(id), 'header', 'ending', 'suspect'))
+    local header, ending = unpack(call('HMGET', turn_key(id), 'header', 'ending'))
     if not header then return {} end
-    local lapsed = suspect == '1' or tonumber(call('ZSCORE', LIVE, id) or 0) < now
-    return {header, ending, lapsed and 1 or 0}
+    return {header, ending, ending == '' and has_lapsed(id) and 1 or 0}
 end
 
 function op.newest(stream)
@@ -65,11 +70,12 @@ function op.create(id, stream, header, holder, hold, ttl)
     local newest = op.newest(stream)
     if newest[2] == '' then return newest[1] == header and {} or newest end
     mark_format()
-    call('DEL', log_key(id))
+    -- First, because a full server refuses a script only if its first write needs memory.
     call('HSET', turn_key(id), 'header', header, 'stream', stream, 'holder', holder, 'ttl', ttl,
         'stored', 0, 'ending', '')
+    call('DEL', log_key(id))
     call('SET', newest_key(stream), id)
-    extend(id, hold, 0)
+    extend(id, hold)
     return {}
 end
 
@@ -77,23 +83,26 @@ function op.claim(id, claimant, hold)
     local holder, ending = unpack(call('HMGET', turn_key(id), 'holder', 'ending'))
     if ending ~= '' or (holder ~= '' and holder ~= claimant) then return {} end
     call('HSET', turn_key(id), 'holder', claimant)
-    extend(id, hold, 0)
+    extend(id, hold)
     return op.lookup(id)
 end
 
 local function write_batch(hold, id, writer, start, stop, final, renew, events)
     local holder, ending, stored = unpack(call('HMGET', turn_key(id), 'holder', 'ending', 'stored'))
     if not holder then return 'missing' end
+    if holder == '' and ending == '' then -- The server came back from before the claim.
+        holder = writer
+        call('HSET', turn_key(id), 'holder', holder)
+    end
     if holder ~= writer or (ending ~= '' and ending ~= 'ended') then return 'reaped' end
     if ending ~= '' then return stored end
-    if renew == '1' then extend(id, hold, 0) end
+    if renew == '1' then extend(id, hold) end
     if stored ~= '0' and call('EXISTS', log_key(id)) == 0 then
         call('HSET', turn_key(id), 'stored', 0) -- The log was evicted: have it written again.
         return '0'
     end
     if stored ~= start then return stored end
     if events == '' then return nil end
-    if start == '0' then call('DEL', log_key(id)) end
     call('XADD', log_key(id), '0-' .. stop, 'events', events, 'ending', final == '1' and 'ended' or '')
     call('HSET', turn_key(id), 'stored', stop)
     if final == '1' then
@@ -117,11 +126,14 @@ function op.write(hold, batches)
     return refused
 end
 
-function op.endings(ids)
+function op.states(ids)
     local found = {}
     for id in string.gmatch(ids, '%S+') do
         local ending = call('HGET', turn_key(id), 'ending')
-        if ending then found[#found + 1] = id .. '=' .. ending end
+        if ending then
+            local state = ending ~= '' and 'ended' or has_lapsed(id) and 'overdue' or 'live'
+            found[#found + 1] = id .. ' ' .. state
+        end
     end
     return table.concat(found, ' ')
 end
@@ -131,22 +143,31 @@ function op.cancel(id)
     return 1
 end
 
-function op.sweep(grace, reap)
-    local reaped = {}
+function op.notices()
+    return {table.concat(call('SMEMBERS', CANCELS), ' '), table.concat(call('SMEMBERS', SUSPECTS), ' ')}
+end
+
+function op.sweep(grace, reap, token)
+    local receipt = prefix .. 'reaped:' .. token
     for _, id in ipairs(call('ZRANGE', LIVE, '-inf', now, 'BYSCORE', 'LIMIT', 0, 2000)) do
-        local header, holder, suspect = unpack(call('HMGET', turn_key(id), 'header', 'holder', 'suspect'))
-        if not header then
+        local holder = call('HGET', turn_key(id), 'holder')
+        if not holder then
             forget_lease(id)
-        elseif suspect == '1' and reap == '1' then
+        elseif reap == '1' and call('SISMEMBER', SUSPECTS, id) == 1 then
             local verdict = holder == '' and 'never_claimed' or 'producer_lost'
             call('XADD', log_key(id), VERDICT_ID, 'events', '', 'ending', verdict)
             finish(id, verdict)
-            reaped[#reaped + 1] = header
+            call('RPUSH', receipt, id)
+            call('PEXPIRE', receipt, RECEIPT)
         else
-            extend(id, grace, 1)
+            extend(id, grace, true)
         end
     end
-    return reaped
+    local headers = {}
+    for _, id in ipairs(call('LRANGE', receipt, 0, -1)) do
+        headers[#headers + 1] = call('HGET', turn_key(id), 'header') or nil
+    end
+    return headers
 end
 
 function op.wake(key)

@@ -2,12 +2,12 @@
 
 import secrets
 import time
+from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from essessey_sync.core.process import PerProcess
 from essessey_sync.stores.redis.server import Server, milliseconds
-from essessey_sync.stores.turns import Batch, Chunk, Refusal, TurnRecord, TurnStore
+from essessey_sync.stores.turns import Batch, Chunk, Notices, Refusal, State, TurnRecord, TurnStore
 
 
 class RedisTurns(TurnStore):
@@ -18,8 +18,9 @@ class RedisTurns(TurnStore):
         self._server = server
         self._log_prefix = f"{server.prefix}log:"
         # A blocked XREAD also watches this key, so that an entry there interrupts it.
-        self._wake_key = PerProcess(lambda: f"{server.prefix}wake:{secrets.token_hex(8)}")
+        self._wake_key = f"{server.prefix}wake:{secrets.token_hex(8)}"
         self._last_wake = b"0-0"
+        self._unanswered: deque[str] = deque()  # Sweeps that may have reaped, by their tokens.
 
     def create(self, turn: TurnRecord, holder: str, hold: float, ttl: float) -> TurnRecord | None:
         times = milliseconds(hold), milliseconds(ttl)
@@ -51,30 +52,37 @@ class RedisTurns(TurnStore):
         if len(positions) > 10:  # A read costs by the turn, so let more gather for each.
             time.sleep(len(positions) * 2e-5)
         keys, ids = self._streams(positions)
-        streams = *keys, self._wake_key.get(), *ids, self._last_wake
+        streams = *keys, self._wake_key, *ids, self._last_wake
         words = "XREAD", "BLOCK", milliseconds(timeout), "STREAMS", *streams
         return self._chunks(self._server.command(*words, block=timeout))
 
     def interrupt(self) -> None:
-        self._server.run("wake", self._wake_key.get())
+        self._server.run("wake", self._wake_key)
 
-    def have_ended(self, turn_ids: Collection[str]) -> dict[str, bool]:
-        pairs = self._server.run("endings", " ".join(turn_ids)).decode().split()
-        return {pair.partition("=")[0]: not pair.endswith("=") for pair in pairs}
+    def states(self, turn_ids: Collection[str]) -> dict[str, State]:
+        words = self._server.run("states", " ".join(turn_ids)).decode().split()
+        return dict(zip(words[::2], words[1::2], strict=True))
 
     def request_cancel(self, turn_id: str) -> None:
         self._server.run("cancel", turn_id)
 
-    def cancel_requests(self) -> list[str]:
-        members = self._server.command("SMEMBERS", f"{self._server.prefix}cancels")
-        return [turn_id.decode() for turn_id in members]
+    def notices(self) -> Notices:
+        return Notices._make(ids.decode().split() for ids in self._server.run("notices"))
 
     def sweep(self, grace: float, *, reap: bool) -> list[TurnRecord]:
-        headers = self._server.run("sweep", milliseconds(grace), int(reap), repeatable=False)
+        try:
+            token = self._unanswered.pop()
+        except IndexError:
+            token = secrets.token_hex(8)
+        try:
+            headers = self._server.run("sweep", milliseconds(grace), int(reap), token)
+        except Exception:
+            self._unanswered.append(token)
+            raise
         return [TurnRecord.from_header(header, True, False) for header in headers]
 
     def purge(self) -> bool:
-        return True  # Keys expire by themselves.
+        return False  # Keys expire by themselves.
 
     def _record(self, operation: str, *arguments: object) -> TurnRecord | None:
         fields = self._server.run(operation, *arguments)

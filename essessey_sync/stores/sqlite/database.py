@@ -15,6 +15,7 @@ from essessey_sync.errors import ConfigurationError, StoreUnavailable, Unsupport
 from essessey_sync.stores.base import FORMAT_VERSION, unsupported_format
 
 BUSY_TIMEOUT = 2.0
+_CHECKPOINT_TIMEOUT = 0.05  # Every writer waits while a checkpoint waits for a reader.
 _APPLICATION_ID = int.from_bytes(b"eSSE")
 
 
@@ -71,6 +72,22 @@ class Database:
         with self.connection() as connection:
             return select(connection, columns, source, *parameters)
 
+    def shrink(self) -> None:
+        """Give the pages of deleted rows back to the file system."""
+        with self.connection(write=True) as db:
+            db.executescript("PRAGMA incremental_vacuum")
+
+    def empty_log(self) -> bool:
+        """Drop the write-ahead log and its old copies of pages. False if someone is using it."""
+        with self.connection(write=True) as db:
+            db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()  # Most of it, blocking nobody.
+            db.execute(f"PRAGMA busy_timeout = {_CHECKPOINT_TIMEOUT * 1000:.0f}")
+            try:
+                [(busy, _, _)] = db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            finally:
+                db.execute(f"PRAGMA busy_timeout = {BUSY_TIMEOUT * 1000:.0f}")
+            return not busy
+
     def close(self) -> None:
         for slot in (self._reader, self._writer):
             with slot.lock:
@@ -102,8 +119,10 @@ def _open(path: str) -> sqlite3.Connection:
             _create_schema(db, path)
         db.execute("PRAGMA synchronous = NORMAL")
         db.execute("PRAGMA secure_delete = ON")
-    except BaseException:
+    except BaseException as error:
         db.close()
+        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
+            raise UnsupportedFormat(f"{path} is not a SQLite database.") from None
         raise
     return db
 

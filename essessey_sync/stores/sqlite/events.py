@@ -3,8 +3,10 @@
 import os
 import sqlite3
 import time
+from functools import partial
 
 from essessey_sync.core.event import Event
+from essessey_sync.core.process import PerProcess
 from essessey_sync.stores.base import DEFAULT_CAPACITY, DEFAULT_TTL, EventStore, key_for
 from essessey_sync.stores.sqlite.database import Database
 from essessey_sync.stores.sqlite.turns import SQLiteTurns
@@ -22,7 +24,7 @@ class SQLiteEventStore(EventStore):
     ) -> None:
         super().__init__(capacity, ttl)
         self._database = Database(path)
-        self._turns = SQLiteTurns(self._database)
+        self._turn_store = PerProcess(partial(SQLiteTurns, self._database))
 
     def append(self, stream_id: object, event: Event) -> None:
         key, now = key_for(str(stream_id)), time.time()

@@ -13,7 +13,7 @@ CREATE TABLE turns (
 CREATE INDEX turns_by_stream ON turns (stream, number);
 CREATE INDEX live_turns ON turns (deadline) WHERE ending = '';
 CREATE INDEX ended_turns ON turns (deadline) WHERE ending != '';
-CREATE INDEX cancelled_turns ON turns (id) WHERE cancel = 1;
+CREATE INDEX flagged_turns ON turns (id) WHERE cancel + suspect > 0;
 
 CREATE TABLE chunks (
     turn   INTEGER NOT NULL,

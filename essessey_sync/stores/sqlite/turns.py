@@ -14,7 +14,9 @@ from essessey_sync.stores.turns import (
     VERDICT_POSITION,
     Batch,
     Chunk,
+    Notices,
     Refusal,
+    State,
     TurnRecord,
     TurnStore,
 )
@@ -23,7 +25,6 @@ _POLL_SECONDS = 0.005
 _QUIET_POLL_SECONDS = 0.015
 _ROWS_PER_INSERT = 1000
 _TURNS_PER_PURGE = 50  # Few enough that other writers do not wait long for the lock.
-_PURGE_SECONDS = 0.5
 
 _IN_LIST = "IN (SELECT value FROM json_each(?))"
 _RETAINED = "(turns.ending = '' OR deadline > ?)"
@@ -36,6 +37,7 @@ class SQLiteTurns(TurnStore):
     def __init__(self, database: Database) -> None:
         self._database = database
         self._found_at = 0.0
+        self._has_remains = True  # Of deleted turns. An earlier process may have left some.
 
     def create(self, turn: TurnRecord, holder: str, hold: float, ttl: float) -> TurnRecord | None:
         with self._database.transaction() as db:
@@ -119,17 +121,28 @@ class SQLiteTurns(TurnStore):
             self._found_at = time.monotonic()
         return found
 
-    def have_ended(self, turn_ids: Collection[str]) -> dict[str, bool]:
-        source = f"turns WHERE id {_IN_LIST} AND {_RETAINED}"
-        rows = self._database.query("id, ending", source, json.dumps(list(turn_ids)), time.time())
-        return {turn_id: bool(ending) for turn_id, ending in rows}
+    def states(self, turn_ids: Collection[str]) -> dict[str, State]:
+        now = time.time()
+        rows = self._database.query(
+            "id, CASE WHEN ending != '' THEN 'ended' "
+            "WHEN suspect OR deadline < ? THEN 'overdue' ELSE 'live' END",
+            f"turns WHERE id {_IN_LIST} AND {_RETAINED}",
+            now,
+            json.dumps(list(turn_ids)),
+            now,
+        )
+        return dict(rows)
 
     def request_cancel(self, turn_id: str) -> None:
         with self._database.transaction() as db:
             db.execute("UPDATE turns SET cancel = 1 WHERE id = ? AND ending = ''", (turn_id,))
 
-    def cancel_requests(self) -> list[str]:
-        return [turn_id for (turn_id,) in self._database.query("id", "turns WHERE cancel = 1")]
+    def notices(self) -> Notices:
+        rows = self._database.query("id, cancel, suspect", "turns WHERE cancel + suspect > 0")
+        return Notices(
+            [turn_id for turn_id, cancel, _ in rows if cancel],
+            [turn_id for turn_id, _, suspect in rows if suspect],
+        )
 
     def sweep(self, grace: float, *, reap: bool) -> list[TurnRecord]:
         lapsed = "turns WHERE ending = '' AND deadline < ?"
@@ -153,20 +166,20 @@ class SQLiteTurns(TurnStore):
 
     def purge(self) -> bool:
         expired = "(SELECT number FROM turns WHERE ending != '' AND deadline <= ? LIMIT ?)"
-        deadline = time.monotonic() + _PURGE_SECONDS
-        deleted = False
-        while time.monotonic() < deadline and self._database.query("1", expired, time.time(), 1):
-            deleted = True
+        rows = []
+        if self._database.query("1", expired, time.time(), 1):
             with self._database.transaction() as db:
                 rows = select(db, "number", expired, time.time(), _TURNS_PER_PURGE)
                 numbers = (json.dumps([number for (number,) in rows]),)
                 db.execute(f"DELETE FROM chunks WHERE turn {_IN_LIST}", numbers)
                 db.execute(f"DELETE FROM turns WHERE number {_IN_LIST}", numbers)
-        if deleted:
-            with self._database.connection(write=True) as db:
-                # Shrinks the file, and empties the write-ahead log of its old copies.
-                db.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE)")
-        return True
+            self._has_remains = True
+            self._database.shrink()
+        if len(rows) == _TURNS_PER_PURGE:
+            return True
+        if self._has_remains:
+            self._has_remains = not self._database.empty_log()
+        return False
 
 
 def _newest(db: sqlite3.Connection, column: str, value: str) -> TurnRecord | None:
@@ -193,6 +206,6 @@ def _append(db: sqlite3.Connection, chunks: list[tuple[int, int, bytes, str]]) -
         values = ", ".join(["(?, ?, ?, ?)"] * len(rows))
         db.execute(f"INSERT INTO chunks VALUES {values}", list(chain.from_iterable(rows)))
     db.executemany(
-        "UPDATE turns SET ending = ?, deadline = ? + ttl, cancel = 0 WHERE number = ?",
+        "UPDATE turns SET ending = ?, deadline = ? + ttl, cancel = 0, suspect = 0 WHERE number = ?",
         [(ending, time.time(), number) for number, _, _, ending in chunks if ending],
     )
