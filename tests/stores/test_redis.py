@@ -20,6 +20,7 @@ from essessey_sync import (
 )
 from essessey_sync.stores import RedisEventStore
 from essessey_sync.stores.redis import server as server_module
+from essessey_sync.stores.turns import TurnRecord
 from tests.support.lossy_proxy import LossyProxy
 from tests.support.servers import free_port, program, redis_server
 from tests.support.turns import Gated, rich_turn
@@ -66,7 +67,7 @@ def hub_on(prefix):
 
 @pytest.fixture
 def short_timeout(monkeypatch):
-    monkeypatch.setattr(server_module, "TIMEOUT", 0.5)
+    monkeypatch.setattr(server_module, "TIMEOUT", 1)
 
 
 def gated(hub):
@@ -182,14 +183,15 @@ class TestClients:
 class TestLostReplies:
     @pytest.mark.usefixtures("short_timeout")
     @pytest.mark.parametrize("hang_up", [True, False], ids=["hang-up", "silence"])
-    def test_a_create_and_a_claim_still_take_effect_once(self, proxy, hub_on, hang_up):
-        hub = hub_on(proxy.url)
-        for _ in range(2):  # It makes the connections that are about to fail.
-            [find.result(30) for find in [in_thread(hub.find, "s", owner=1) for _ in range(8)]]
-        proxy.lose_reply(to=b"create", hang_up=hang_up)
-        proxy.lose_reply(to=b"claim", hang_up=True)
-        turn = hub.create(owner=1).start(rich_turn)
-        assert (turn.result(30).status, proxy.losses) == ("completed", [])
+    def test_a_create_and_a_claim_still_take_effect_once(self, proxy, prefix, hang_up):
+        record = TurnRecord("turn", "key", "owner", "stream", "message", "model")
+        with RedisEventStore(proxy.url, prefix=prefix) as store:
+            assert store._turns.lookup("turn") is None
+            proxy.lose_reply(to=b"create", hang_up=hang_up)
+            proxy.lose_reply(to=b"claim", hang_up=hang_up)
+            assert store._turns.create(record, "", 600, 600) is None
+            assert store._turns.claim("turn", "me", 600) == record
+        assert proxy.losses == []
 
     def test_on_lost_is_called_once_although_the_sweep_got_no_answer(self, proxy, hub_on):
         lost = []

@@ -1,0 +1,69 @@
+"""Clusters to break. `setup` names the server, and `kind` the store."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.cluster import Cluster, RedisServer, SQLiteFile
+from tests.support.servers import OUR_WORKER, gunicorn, nginx, redis_server
+from tests.support.site import app_env
+from tests.support.waiting import wait_until
+
+DURABLE = "--appendonly", "yes", "--appendfsync", "always"
+
+
+@pytest.fixture
+def setup():
+    return "ours"
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def store(kind, tmp_path, stack):
+    if kind.endswith("sqlite"):
+        return SQLiteFile(tmp_path)
+    options = {"redis": (), "durable-redis": DURABLE}[kind]
+    return RedisServer(stack.enter_context(redis_server(tmp_path, *options)))
+
+
+@pytest.fixture
+def serve(request, setup, store, tmp_path, stack):
+    """Starts the cluster. Keywords that it does not name are the hub's."""
+    servers = []
+
+    def serve(*options, workers=2, threads=8, preload=True, env=None, **hub_options):
+        env = app_env(tmp_path, **{"store": store.url} | hub_options) | (env or {})
+        if "23" in setup:
+            env |= request.getfixturevalue("gunicorn_23")
+        server = gunicorn(
+            "tests.apps.fault_app:app",
+            *options,
+            *["--preload"] * preload,
+            worker="gthread" if "gthread" in setup else OUR_WORKER,
+            workers=workers,
+            threads=threads,
+            env=env,
+        )
+        servers.append(stack.enter_context(server))
+        front = stack.enter_context(nginx(server)) if "nginx" in setup else server
+        wait_until(lambda: len(server.workers) == workers)
+        cluster = Cluster(server, front, store, tmp_path, env)
+        for worker in server.workers:
+            assert cluster.stats(worker.pid)["pid"] == worker.pid
+        return cluster
+
+    yield serve
+    for server in servers:
+        print(server.log)
+        assert "Traceback" not in server.log
+        assert "holding a request thread" not in server.log
