@@ -17,9 +17,10 @@ from benchmarks.server.client import Crowd, get
 from tests.support.servers import OUR_WORKER, Server, free_port, gunicorn, redis_server
 
 FAST_TOKENS = 100_000
-TURNS, PACED_TOKENS = 300, 150
+TURNS, PACED_TOKENS = 300, 250
 READERS, SHARED_TOKENS = 1000, 50
 IDLE_READERS = 10_000
+PASSES = 3
 
 
 @contextmanager
@@ -42,7 +43,7 @@ def delays(crowd, count):
 
 def one_fast_turn(port, process):
     spent = []
-    for _ in range(5):
+    for _ in range(3):
         with cpu_time(process, spent):
             reader = get(port, f"/fast?count={FAST_TOKENS}")
         assert [text for text, _ in reader.tokens()] == list(model.fast(FAST_TOKENS))
@@ -119,32 +120,40 @@ def contenders(directory, redis):
     yield "ours on plain gthread", gunicorn(app, *roomy, env=env, **thread_each), streaming
     app = "benchmarks.server.by_hand:app"
     yield "hand-written Flask", gunicorn(app, *roomy, **thread_each), streaming
+    uvicorn = "uvicorn", "benchmarks.server.on_starlette:app", "--no-access-log", "--port"
+    yield "sse-starlette", module_server(*uvicorn), everything
+    yield "bare threads, no framework", module_server("benchmarks.server.bare"), [many_paced_turns]
+
+
+def module_server(*words):
     port = free_port()
-    command = [sys.executable, "-m", "uvicorn", "--port", port, "--no-access-log"]
-    yield (
-        "sse-starlette",
-        Server([*command, "benchmarks.server.on_starlette:app"], port),
-        everything,
-    )
+    return Server([sys.executable, "-m", *words, port], port)
 
 
-def main():
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65_536), hard))
-    server_core, *other_cores = cores = sorted(os.sched_getaffinity(0))
-    client_cores = other_cores or cores
-    results = defaultdict(dict)
+def one_pass(server_cores, client_cores):
+    """Yield the figures of every contender, each on a new server."""
     os.sched_setaffinity(0, client_cores)  # Redis runs there too.
     with tempfile.TemporaryDirectory() as directory, redis_server(directory) as redis:
         for name, server, workloads in contenders(directory, redis):
-            os.sched_setaffinity(0, [server_core])  # For the server to inherit.
+            os.sched_setaffinity(0, server_cores)  # For the server to inherit.
             with server:
                 os.sched_setaffinity(0, client_cores)
                 warm_up(server.port)
                 [process] = server.workers or [psutil.Process(server.process.pid)]
                 for workload in workloads:
                     for work, unit, figure in workload(server.port, process):
-                        results[work, unit][name] = figure
+                        yield name, (work, unit), figure
+
+
+def main():
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65_536), hard))
+    cores = sorted(os.sched_getaffinity(0))
+    results = defaultdict(lambda: defaultdict(list))
+    for number in range(1, PASSES + 1):
+        print(f"Pass {number} of {PASSES}", flush=True)
+        for name, row, figure in one_pass(cores[:1], cores[1:] or cores):
+            results[row][name].append(figure)
     os.sched_setaffinity(0, cores)
     for (work, unit), figures in results.items():
-        report(work, figures, unit)
+        report(work, {name: statistics.median(each) for name, each in figures.items()}, unit)

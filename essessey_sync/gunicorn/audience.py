@@ -7,6 +7,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from essessey_sync.errors import CannotResume
+from essessey_sync.gunicorn.pacer import Pacer
 from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.log import Rendering, TurnLog
 from essessey_sync.sse.response import HEARTBEAT
@@ -15,7 +16,6 @@ logger = logging.getLogger(__name__)
 
 _CHUNK_BYTES = 64 * 1024  # With one more event, the most that a stalled reader holds.
 _CHUNKS_PER_TURN = 16  # Then a reader with a long backlog lets the others have a go.
-_BURST_SECONDS = 0.0005
 
 
 class Connection:
@@ -46,36 +46,32 @@ class Connection:
 
 
 class Audience:
-    """Writes each new event to its connections, on the thread that added it to the log.
-
-    That wakes no other thread for a token. Events that come in a burst are left to the pump's
-    thread instead, which finds several ready and writes them together.
-    """
+    """Writes each new event to its connections, on the log's writer's thread or the pump's."""
 
     def __init__(
         self,
         log: TurnLog,
         rendering: Rendering,
         heartbeat: float,
-        defer: Callable[[Callable[[], None]], None],
+        pacer: Pacer,
         on_change: Callable[[Connection], None],
     ) -> None:
         """`on_change` is told of a connection that has become blocked or done."""
         self.rendering = rendering
+        self.events = log.events
+        self.delivered = 0  # How many events there were at the last write to all.
         self._log = log
         self._heartbeat = heartbeat
-        self._defer = defer
+        self._pacer = pacer
         self._on_change = on_change
-        self._watcher = self._on_event
-        self._lock = threading.Lock()  # Guards the three below, and the connections.
+        self._lock = threading.Lock()  # Guards the two below, and the connections.
         self._connections: dict[Connection, None] = {}
-        self._written_at = 0.0
         self._heard_at = monotonic()  # When every connection was last sent some bytes.
 
     def add(self, connection: Connection) -> None:
         with self._lock:
             if not self._connections:
-                self._log.watch(self._watcher)
+                self._log.watch(self._on_event)
             self._connections[connection] = None
             self._write(connection, HEARTBEAT)  # Proxies hold the headers until there is a body.
 
@@ -83,7 +79,7 @@ class Audience:
         with self._lock:
             del self._connections[connection]
             if not self._connections:
-                self._log.unwatch(self._watcher)
+                self._log.unwatch(self._on_event)
 
     def resume(self, connection: Connection) -> None:
         """Go on writing to a socket that has room again."""
@@ -94,29 +90,31 @@ class Audience:
     def beat(self, now: float) -> None:
         if now - self._heard_at >= self._heartbeat:
             with self._lock:
-                self._write_to_all(HEARTBEAT)
+                self._write_to_all(HEARTBEAT, watch=False)
+
+    def deliver(self, *, watch: bool) -> None:
+        with self._lock:
+            self._write_to_all(watch=watch)
 
     def _on_event(self) -> None:
-        if monotonic() - self._written_at < _BURST_SECONDS or not self._lock.acquire(False):
-            self._defer(self._deliver)
+        if monotonic() < self._pacer.busy_until or not self._lock.acquire(False):
+            self._pacer.defer(self)
             return
         try:
-            self._write_to_all()
+            self._write_to_all(watch=True)
         finally:
             self._lock.release()
 
-    def _deliver(self) -> None:
-        with self._lock:
-            self._write_to_all()
-
-    def _write_to_all(self, filler: bytes = b"") -> None:
-        if self._connections:
-            self._log.watch(self._watcher)
+    def _write_to_all(self, filler: bytes = b"", *, watch: bool) -> None:
+        if watch and self._connections:
+            self._log.watch(self._on_event)
+        self.delivered = len(self.events)
         heard = False
         for connection in self._connections:
             if connection.blocked_at is None and not connection.done:
                 heard |= self._write(connection, filler)
-        self._written_at = now = monotonic()
+        now = monotonic()
+        self._pacer.wrote(now)
         if heard or filler:
             self._heard_at = now
 
@@ -143,7 +141,7 @@ class Audience:
                 if connection.ending:
                     connection.done = True
                     break
-                if cursor.log is not None and cursor.position >= len(self._log.events):
+                if cursor.log is not None and cursor.position >= len(self.events):
                     return bool(data)
         except BlockingIOError:
             pass

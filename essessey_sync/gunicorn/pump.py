@@ -5,13 +5,12 @@ import os
 import selectors
 import threading
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from time import monotonic
 
 from essessey_sync.core.protocols import Encoding
 from essessey_sync.gunicorn.audience import Audience, Connection
+from essessey_sync.gunicorn.pacer import Pacer
 from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.log import Rendering, TurnLog
 from essessey_sync.hub.run import start_thread
@@ -34,8 +33,9 @@ class Pump:
         self._audiences: dict[Rendering, tuple[Audience, int]] = {}  # Each with its size.
         self.size = 0
         self._tick = _MAX_TICK_SECONDS
-        self._tasks: deque[Callable[[], None]] = deque()
+        self._changes: deque[Connection] = deque()
         self._woken = False
+        self._pacer = Pacer(self._wake)
         self._wake_reader, self._wake_writer = os.pipe()
         os.set_blocking(self._wake_writer, False)
         # The thread's own:
@@ -51,7 +51,7 @@ class Pump:
         cursor.taken_over = True
         with self._lock:
             audience, size = self._audiences.get(rendering) or (
-                Audience(log, rendering, settings.heartbeat, self._defer, self._changed),
+                Audience(log, rendering, settings.heartbeat, self._pacer, self._changed),
                 0,
             )
             self._audiences[rendering] = audience, size + 1
@@ -63,28 +63,30 @@ class Pump:
         if (on_first_read := log.on_first_read) is not None:
             on_first_read()
 
-    def _defer(self, task: Callable[[], None]) -> None:
-        self._tasks.append(task)
+    def _wake(self) -> None:
         if not self._woken:
             self._woken = True
             with suppress(BlockingIOError):
                 os.write(self._wake_writer, b"!")
 
     def _changed(self, connection: Connection) -> None:
-        self._defer(partial(self._update, connection))
+        self._changes.append(connection)
+        self._wake()
 
     def _loop(self) -> None:
         next_tick = 0.0
+        wait: float | None = None
         while True:
             try:
-                for key, events in self._selector.select(self._tick):
+                for key, events in self._selector.select(wait or self._tick):
                     if key.data is None:
                         os.read(self._wake_reader, 4096)
                     else:
                         self._on_ready(key.data, events)
                 self._woken = False
-                for _ in range(len(self._tasks)):
-                    self._tasks.popleft()()
+                wait = self._pacer.run_round()
+                for _ in range(len(self._changes)):
+                    self._update(self._changes.popleft())
                 if (now := monotonic()) >= next_tick:
                     next_tick = now + self._tick
                     self._keep_time(now)

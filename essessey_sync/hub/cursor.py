@@ -35,7 +35,7 @@ class Cursor(WaitingSource):
         log: TurnLog | None,
         position: int,
         settings: Settings,
-        on_close: Callable[["Cursor"], None],
+        on_close: Callable[["Cursor", TurnLog], None],
     ) -> None:
         self.log = log  # None once closed. A log lives only as long as something needs it.
         self.position = position  # How many events the reader has had.
@@ -92,8 +92,9 @@ class Cursor(WaitingSource):
         return False
 
     def close(self) -> None:
-        self.log = None
-        self._on_close(self)
+        log, self.log = self.log, None
+        if log is not None:
+            self._on_close(self, log)
         if (wake := self._wake) is not None:
             wake()
 

@@ -27,6 +27,7 @@ class TurnLog:
         "events",
         "local",
         "on_first_read",
+        "readers",
         "total",
         "turn_id",
     )
@@ -39,6 +40,7 @@ class TurnLog:
         self.total = sys.maxsize
         self.cut_short = False  # The last event is a verdict, which has no number.
         self.local = False
+        self.readers = 0  # A hint: it still counts a cursor that was dropped without `close()`.
         self.on_first_read: Callable[[], None] | None = None
         self._lock = threading.Lock()  # Lets nothing be added after the end.
         self._watchers: dict[Callable[[], object], bool] = {}
@@ -86,10 +88,8 @@ class TurnLog:
                 callback()
 
     def rendering(self, encoding: Encoding) -> "Rendering":
-        with self._lock:
-            if encoding not in self._renderings:
-                self._renderings[encoding] = Rendering(self.events, encoding())
-            return self._renderings[encoding]
+        found = self._renderings.get(encoding)
+        return found or self._renderings.setdefault(encoding, Rendering(self.events, encoding()))
 
 
 class Rendering:

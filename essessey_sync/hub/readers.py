@@ -21,11 +21,12 @@ class Readers:
         """Return a cursor after `position` events. It is closed if the reader has them all."""
         cursor = Cursor(log, position, self._settings, self._remove)
         cursor.has_news()
-        if cursor.log is not None:
+        if log is not None and cursor.log is not None:
             with self._lock:
                 if limited and len(self._cursors) >= self._settings.max_readers:
                     raise TooManyReaders(f"This process already has {len(self._cursors)} readers.")
                 self._cursors.add(cursor)
+                log.readers += 1
         return cursor
 
     def all(self) -> list[Cursor]:
@@ -43,6 +44,8 @@ class Readers:
         for log in logs:
             log.notify()
 
-    def _remove(self, cursor: Cursor) -> None:
+    def _remove(self, cursor: Cursor, log: TurnLog) -> None:
         with self._lock:
-            self._cursors.discard(cursor)
+            if cursor in self._cursors:
+                self._cursors.remove(cursor)
+                log.readers -= 1

@@ -15,6 +15,8 @@ logger = logging.getLogger(__name__)
 
 _MAX_WRITE_BYTES = 4 * 1024 * 1024
 _LARGE_BACKLOG = 8192
+_BUSY_TURNS = 32
+_REST_SECONDS = 0.25
 
 
 class Writer:
@@ -22,6 +24,9 @@ class Writer:
 
     The store takes a batch only at its log's end, and otherwise says where that is. So after a
     lost reply, or a restart that lost some writes, we go on from there: no duplicate and no gap.
+
+    A write costs by the turn, not by the event. So a process with many turns lets those that have
+    a reader here rest between writes, as it is unlikely that anyone waits for them elsewhere.
     """
 
     def __init__(self, store: TurnStore, settings: Settings, wake: Callable[[], None]) -> None:
@@ -32,7 +37,8 @@ class Writer:
         self._settings = settings
         self._wake = wake
         self._marked: deque[Lease] = deque()
-        self._next_renewal = 0.0
+        self._resting: set[Lease] = set()  # Not watched. The keeper's chores bring a flush.
+        self._next_renewal = self._rest_ends = 0.0
 
     @property
     def has_work(self) -> bool:
@@ -57,6 +63,7 @@ class Writer:
     def drop(self, lease: Lease) -> None:
         if (watcher := self.leases.pop(lease, None)) is not None:
             lease.log.unwatch(watcher)
+        self._resting.discard(lease)
 
     def flush(self) -> bool:
         """Write what is waiting, and renew if it is time. Returns whether there was anything."""
@@ -65,6 +72,10 @@ class Writer:
         renew = now >= self._next_renewal
         if renew:
             due.update(dict.fromkeys(self.leases.copy()))
+        if now >= self._rest_ends:
+            self._rest_ends = now + _REST_SECONDS
+            rested, self._resting = self._resting, set()
+            due.update(dict.fromkeys(rested.copy()))
         self.behind = False
         try:
             batches = self._batches(due, renew)
@@ -83,12 +94,17 @@ class Writer:
     def _batches(self, due: dict[Lease, None], renew: bool) -> dict[Lease, Batch]:
         batches = {}
         room = _MAX_WRITE_BYTES
+        busy = len(self.leases) > _BUSY_TURNS
         for lease in due:
-            if (watcher := self.leases.get(lease)) is not None:
+            if (watcher := self.leases.get(lease)) is None:
+                continue
+            if busy and lease.log.readers and len(lease.events) > lease.stored:
+                self._resting.add(lease)
+            else:
                 lease.log.watch(watcher)
-                if renew or len(lease.events) > lease.stored:
-                    batch = batches[lease] = lease.next_batch(renew=renew, with_events=room > 0)
-                    room -= len(batch.events)
+            if renew or len(lease.events) > lease.stored:
+                batch = batches[lease] = lease.next_batch(renew=renew, with_events=room > 0)
+                room -= len(batch.events)
         return batches
 
     def _settle(self, lease: Lease, batch: Batch, refusal: Refusal | None, at: float) -> None:

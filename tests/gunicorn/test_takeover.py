@@ -36,6 +36,16 @@ def test_one_thread_holds_hundreds_of_streams_and_logs_each_request(serve, tmp_p
         assert not any(word in site.log for word in ("ERROR", "WARNING", "Traceback"))
 
 
+def test_turns_that_pause_on_a_busy_worker_go_on_once_it_is_quiet(serve, tmp_path):
+    with serve(heartbeat=600) as site:
+        busy = [stream(site, "POST", f"/turn/{n}?count=200&delay=0.005") for n in range(30)]
+        paused = [stream(site, "POST", f"/turn/{id}?gate={id}") for id in "abc"]
+        assert {reassemble(source).text for source in busy} == {counted(200)}
+        for id, source in zip("abc", paused, strict=True):
+            (tmp_path / id).touch()
+            assert reassemble(source).text == counted(2)
+
+
 def test_a_stream_is_taken_over_behind_nginx(serve, tmp_path):
     with serve() as site, nginx(site) as proxy:
         source = stream(proxy, "POST", "/turn/a?gate=g")
