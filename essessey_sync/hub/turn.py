@@ -20,6 +20,7 @@ from essessey_sync.turn.parsed import ParsedStream
 from essessey_sync.turn.publisher import Producer
 from essessey_sync.turn.reassemble import settled
 from essessey_sync.turn.spawn import check_producer
+from essessey_sync.turn.wire import public_error
 
 _is_number = re.compile(r"[0-9]{1,15}").fullmatch
 
@@ -42,6 +43,14 @@ class Turn:
 
     def __repr__(self) -> str:
         return f"<Turn {self.id} of stream {self.stream_id!r}>"
+
+    def __enter__(self) -> "Turn":
+        return self
+
+    def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
+        """If what leads up to the start fails, free the stream now, not at `claim_timeout`."""
+        if exception is not None and self._is_new:
+            self._runtime.fail_unclaimed(self.id, public_error(exception))
 
     def start(
         self,

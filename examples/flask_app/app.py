@@ -79,14 +79,14 @@ def ask(chat_id: str) -> ResponseReturnValue:
         return {"error": {"type": "bad_question", "message": message}}, 400
 
     # Reserving comes first, so that a question that gets a 409 is not saved.
-    turn = hub.create(stream_id=chat_id, owner=user(), model=model.name)
-    history.save_question(user(), chat_id, turn.message_id, question)
-    messages = []
-    for exchange in history.exchanges(user(), chat_id):
-        messages.append({"role": "user", "content": exchange["question"]})
-        if exchange["answer"]:
-            messages += to_messages(exchange["answer"], model.format)
-    turn.start(lambda pub: answer(pub, messages), on_finish=history.save_answer)
+    with hub.create(stream_id=chat_id, owner=user(), model=model.name) as turn:
+        history.save_question(user(), chat_id, turn.message_id, question)
+        messages = []
+        for exchange in history.exchanges(user(), chat_id):
+            messages.append({"role": "user", "content": exchange["question"]})
+            if exchange["answer"]:
+                messages += to_messages(exchange["answer"], model.format)
+        turn.start(lambda pub: answer(pub, messages), on_finish=history.save_answer)
     return "", 202
 
 

@@ -122,6 +122,24 @@ class TestResuming:
         assert reassemble(events).text == "".join(f"{n} " for n in range(20_000))
         assert [reader.result(60) == events for reader in readers] == [True] * 20
 
+    def test_a_busy_process_still_writes_the_turns_that_are_read_there(self, make_hub):
+        hub, other = make_hub(lease=600), make_hub()
+        steps = threading.Barrier(51)
+
+        def produce(pub):
+            for word in "abc":
+                steps.wait(30)
+                pub.text(word)
+            steps.wait(30)
+
+        readers = [hub.start(produce, owner=1, stream_id=n).events() for n in range(50)]
+        for text in ("a", "ab", "abc"):
+            steps.wait(30)
+            for n in range(50):
+                wait_until(lambda n=n, text=text: other.get(n, owner=1).snapshot().text == text)
+        steps.wait(30)
+        assert {reassemble(reader).status for reader in readers} == {"completed"}
+
     def test_a_wait_times_out_and_a_close_wakes_it(self, hub):
         turn, _ = gated(hub)
         source = turn.events(f"{turn.id}.4")
@@ -219,6 +237,15 @@ class TestProducingElsewhere:
         )
         assert error_of(hub.create(owner=1)).type == "never_claimed"
         assert [message.status for message in wait_until(lambda: lost)] == ["failed"]
+
+    def test_an_exception_between_create_and_start_frees_the_stream(self, hub):
+        with pytest.raises(KeyError), hub.create(owner=1, stream_id="s") as failed:
+            raise KeyError
+        assert error_of(failed).type == "internal_error"
+        with pytest.raises(KeyError), hub.create(owner=1, stream_id="s") as started:
+            started.start(rich_turn)
+            raise KeyError
+        assert started.result(30).status == "completed"
 
     def test_run_raises_what_the_producer_raised(self, hub):
         turn = hub.create(owner=1)

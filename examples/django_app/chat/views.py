@@ -39,9 +39,11 @@ class TurnView(View):
         if not question:
             return HttpResponseBadRequest("The form needs a question.")
         # Reserving comes first, so that a question that gets a 409 is not saved.
-        turn = hub.create(stream_id=STREAM, owner=request.user.pk)
-        Exchange.objects.create(user=request.user, message_id=turn.message_id, question=question)
-        turn.start(lambda pub: echo(pub, question), on_finish=save_answer)
+        with hub.create(stream_id=STREAM, owner=request.user.pk) as turn:
+            Exchange.objects.create(
+                user=request.user, message_id=turn.message_id, question=question
+            )
+            turn.start(lambda pub: echo(pub, question), on_finish=save_answer)
         return HttpResponse(status=202)
 
     def get(self, request: HttpRequest) -> HttpResponseBase:
