@@ -3,7 +3,7 @@ VENV ?= .venv
 PORT ?= 8000
 BIN = $(VENV)/bin
 
-.PHONY: demo test check bench
+.PHONY: demo test test-lowest check bench
 
 demo: $(VENV)/.demo
 	$(BIN)/gunicorn --chdir examples/flask_app --bind 127.0.0.1:$(PORT) \
@@ -12,6 +12,12 @@ demo: $(VENV)/.demo
 test: check
 	sh scripts/install-test-programs.sh
 	$(BIN)/pytest -n 3
+
+test-lowest:
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(PYTHON) scripts/lowest_versions.py > .venv-lowest/constraints.txt
+	.venv-lowest/bin/pip install --quiet -r requirements-dev.txt -c .venv-lowest/constraints.txt
+	.venv-lowest/bin/pytest -n 3 -m "not slow"
 
 check: $(VENV)/.dev
 	$(BIN)/ruff check .
