@@ -112,7 +112,7 @@ def _open(path: str) -> sqlite3.Connection:
     # because closing any descriptor of it would drop this process's locks.
     with suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
-    db = sqlite3.connect(path, BUSY_TIMEOUT, isolation_level=None, check_same_thread=False)
+    db = sqlite3.connect(path, timeout=BUSY_TIMEOUT, isolation_level=None, check_same_thread=False)
     try:
         if not _has_schema(db, path):
             os.chmod(path, 0o600)
