@@ -1,6 +1,7 @@
 """JSON that is valid UTF-8, and one line to every client."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -9,10 +10,20 @@ NOT_JSON = (msgspec.DecodeError, ValueError, RecursionError)
 """What decoding can raise. In older msgspec releases the first is not a ValueError."""
 
 
-def _as_builtin(value: object) -> str:
+def _as_builtin(value: Any) -> object:
+    """Convert plain data. An ORM object is refused, since the client would get every column."""
     if isinstance(value, str):  # Such as Django's SafeString and Jinja's Markup.
         return str.__str__(value)
-    raise TypeError(f"A {type(value).__name__} cannot be sent as JSON. Convert it first.")
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(type(value), "model_dump"):  # A pydantic model.
+        return value.model_dump(mode="json")
+    if hasattr(type(value), "_asdict"):  # SQLAlchemy's row of selected columns.
+        return value._asdict()
+    raise TypeError(
+        f"A {type(value).__name__} cannot be sent as JSON. Convert it to a str, a list or a dict, "
+        "with only the fields that the client may see."
+    )
 
 
 encode_plain = msgspec.json.Encoder(enc_hook=_as_builtin).encode

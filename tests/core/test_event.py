@@ -1,7 +1,10 @@
 import json
 import subprocess
 import sys
+from datetime import date
+from types import MappingProxyType
 
+import pydantic
 import pytest
 from markupsafe import Markup
 
@@ -34,6 +37,21 @@ def test_json_takes_subclasses_of_str_and_names_a_type_that_it_cannot_take():
     assert encode([Markup("<b>")]) == b'["<b>"]'
     with pytest.raises(TypeError, match="complex"):
         encode([1j])
+
+
+def test_json_takes_pydantic_models_mappings_and_rows_at_any_depth():
+    class Forecast(pydantic.BaseModel):
+        day: date
+        key: pydantic.SecretStr
+
+    class Row:
+        def _asdict(self):
+            return {"id": 1}
+
+    value = [MappingProxyType({"row": Row()}), Forecast(day=date(2020, 1, 2), key="hunter2")]
+    expected = [{"row": {"id": 1}}, {"day": "2020-01-02", "key": "**********"}]
+    assert json.loads(encode(value)) == expected
+    assert json.loads(encode([*value, "\ud83d"])) == [*expected, "\ufffd"]
 
 
 def test_a_missing_dependency_names_its_extra():
