@@ -40,8 +40,9 @@ class Broadcast(Closing):
 
     def __init__(self, maxsize: int = 4096) -> None:
         self._maxsize = maxsize
-        self._lock = threading.Lock()  # Guards the two below, and keeps one order for all.
+        self._lock = threading.Lock()  # Guards the three below, and keeps one order for all.
         self._queues: list[EventQueue] = []
+        self._sweep_at = 0
         self._closed = False
 
     def subscribe(self, maxsize: int | None = None) -> EventQueue:
@@ -53,7 +54,9 @@ class Broadcast(Closing):
         with self._lock:
             if self._closed:
                 queue.close()
-            self._queues = [other for other in (*self._queues, queue) if not other.closed]
+            self._queues.append(queue)
+            if len(self._queues) > self._sweep_at:  # At each doubling, so that joining is cheap.
+                self._forget_closed()
         return queue
 
     def emit(self, event: Event) -> None:
@@ -64,7 +67,7 @@ class Broadcast(Closing):
             if refused:
                 for queue in refused:
                     queue.close(SlowConsumer("The reader fell behind and its queue overflowed."))
-                self._queues = [queue for queue in self._queues if not queue.closed]
+                self._forget_closed()
 
     def close(self) -> None:
         """End every subscriber's source, after what is queued for it."""
@@ -73,3 +76,7 @@ class Broadcast(Closing):
             for queue in self._queues:
                 queue.close()
             self._queues = []
+
+    def _forget_closed(self) -> None:
+        self._queues = [queue for queue in self._queues if not queue.closed]
+        self._sweep_at = 2 * len(self._queues)

@@ -69,3 +69,13 @@ def test_a_closed_broadcast_refuses_events_and_ends_late_subscribers():
     assert list(broadcast.subscribe()) == []
     with pytest.raises(SinkClosed):
         broadcast.emit(EVENTS[0])
+
+
+def test_a_quiet_broadcast_forgets_the_subscribers_who_left():
+    with Broadcast() as broadcast:
+        staying = broadcast.subscribe()
+        for _ in range(100):
+            broadcast.subscribe().close()
+        assert len(broadcast._queues) < 10
+        broadcast.emit(EVENTS[0])
+    assert list(staying) == EVENTS[:1]

@@ -210,11 +210,15 @@ class ResponsesTranslator(Translator):
 
     def _reconcile(self, seen: list[_Item], final: list[Json]) -> None:
         """The final output may be empty, or the only place where an item appears."""
+        by_call_id = {str(each.call_id): each for each in reversed(seen)}  # The first one wins.
         for position, fields in enumerate(final):
             item = seen[position] if position < len(seen) else None
-            if fields.get("call_id"):
-                same = (each for each in seen if each.call_id == fields["call_id"])
-                item = next(same, item if len(seen) == len(final) else None)
+            if call_id := fields.get("call_id"):
+                same = by_call_id.get(str(call_id))
+                if same and same.call_id == call_id:  # Completing a call can change its id.
+                    item = same
+                elif len(seen) != len(final):
+                    item = None
             self._complete(item or self._add(fields), fields)
 
 

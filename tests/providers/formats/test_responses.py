@@ -120,3 +120,9 @@ def test_a_server_tool_is_kept_and_its_large_result_goes_out_in_pieces():
     assert [block["result"] for block in got.turn.blocks] == [item["result"]]
     assert (got.calls, got.turn.stop_reason) == ([], "end_turn")
     assert max(len(event.data) for event in got.events) < 65536
+
+
+def test_the_final_output_finds_its_calls_by_id_in_any_order():
+    output = [function("h", "{}"), function("g", A), function("f", "{}")]
+    got = trip(added(function("f"), 0), added(function("g"), 1), completed(output=output))
+    assert got.calls == [("f", {}), ("g", {"n": 1}), ("h", {})]
