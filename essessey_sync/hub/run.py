@@ -25,6 +25,7 @@ class Run:
         self.lease = lease
         self.deadline = time.monotonic() + (job.max_duration or settings.max_duration)
         self.pub = HubPublisher(lease, job, settings.max_turn_bytes, context)
+        self.pub.eager = settings.eager
         self._produce = job.produce
         # Each is taken for good by the first caller.
         self._launching = threading.Lock()

@@ -1,5 +1,6 @@
 """One hub's state in one process."""
 
+import contextvars
 import logging
 import threading
 import time
@@ -89,7 +90,8 @@ class Runtime:
 
     def launch(self, run: Run) -> None:
         if self.settings.eager:
-            run.produce_here()
+            # As empty as a new thread's, or a producer that uses Flask's request would pass tests.
+            contextvars.Context().run(run.produce_here)
         else:
             run.lease.log.on_first_read = run.launch
             self.host.when_ready(run.launch, run.give_up)

@@ -44,19 +44,21 @@ def run_tools(
         return False
     if round.stop_reason != "tool_use":
         return round.stop_reason == "pause_turn"
-    answered = {execution.call.id for execution in pub.snapshot().executions}
     runnable = {call.id for call in round.runnable_tool_calls}
     waiting: deque[ToolCall] = deque()
     for call in round.tool_calls:
         if not pub.has_tool_call(call.id):
             raise ConfigurationError("The round is not of this turn. Pass what relay() returned.")
-        if call.id in answered:
+        if pub.has_tool_result(call.id):
             continue
         if call.id in runnable:
             waiting.append(call)
         else:
             pub.tool_result(call.id, _BAD_ARGUMENTS, is_error=True)
-    _run_all(pub, waiting, tools, max_parallel)
+    if pub.eager:
+        _run_here(pub, waiting, tools)
+    else:
+        _run_all(pub, waiting, tools, max_parallel)
     return bool(round.tool_calls)
 
 
@@ -75,6 +77,13 @@ def _check(round: object, tools: object, max_parallel: int) -> None:
             raise TypeError(f"The tool {name!r} must be a plain function, and not an async one.")
     if max_parallel < 1:
         raise ConfigurationError(f"max_parallel must be at least 1, not {max_parallel}.")
+
+
+def _run_here(pub: Publisher, calls: deque[ToolCall], tools: Mapping[str, Tool]) -> None:
+    """Another thread would have its own database connection, outside the test's transaction."""
+    for call in calls:
+        result = _run(pub, call, tools.get(call.name))
+        pub.tool_result(call.id, result.text, is_error=result.is_error)
 
 
 def _run_all(

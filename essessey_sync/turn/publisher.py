@@ -61,6 +61,7 @@ class Publisher:
         self.message_id = mint_id("msg_") if message_id is None else str(message_id)
         self.model = str(model or "")
         self.context = context
+        self.eager = False  # Whether tools run on the producer's own thread, for tests.
         self._outbox = Outbox(sink, epoch or mint_id())
         self._lock = self._outbox.lock  # Guards everything below.
         self._message = self._outbox.message
@@ -132,6 +133,9 @@ class Publisher:
 
     def has_tool_call(self, id: str) -> bool:
         return id in self._answered
+
+    def has_tool_result(self, id: str) -> bool:
+        return self._answered.get(id, False)
 
     def tool_result(self, id: str, result: Any, *, is_error: bool = False) -> None:
         """Answer a call. Text is sent as it is, and any other value as JSON."""

@@ -9,8 +9,10 @@ from django.test.utils import override_settings
 
 from essessey_sync import ConfigurationError, TurnFailed
 from essessey_sync.django import DjangoHub, sse_response
+from essessey_sync.providers import relay, run_tools
 from essessey_sync.testing import read
 from tests.apps.django_urls import hub
+from tests.providers.hosts import call, chunk
 from tests.support.turns import rich_turn
 
 
@@ -33,6 +35,15 @@ class InsideTestCase(TestCase):
         assert read(self.client.get("/turn/a")).text == "0 1 "
         assert self.client.get("/turn/b").status_code == 404
         assert sql("SELECT n FROM notes") == [(1,)]
+
+    @override_settings(ESSESSEY={"EAGER": True})
+    def test_an_eager_producers_tools_see_the_tests_rows(self):
+        def produce(pub):
+            round = relay(pub, [call("{}", "notes", id="c"), chunk("tool_calls")])
+            run_tools(pub, round, {"notes": lambda: sql("SELECT n FROM notes")})
+
+        sql("CREATE TABLE notes AS SELECT 1 AS n")
+        assert hub.start(produce, owner=1).snapshot().executions[0].result == "[[1]]"
 
     def test_without_eager_the_first_read_starts_the_producer(self):
         assert read(self.client.post("/turn/c?count=2")).text == "0 1 "

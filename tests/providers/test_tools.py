@@ -185,3 +185,9 @@ def test_misuse_is_named(pub):
         run_tools(pub, round, {}, max_parallel=0)
     with pytest.raises(ConfigurationError, match="not of this turn"):
         run_tools(Publisher(InMemorySink()), round, {})
+
+
+def test_a_round_of_tools_does_not_rebuild_the_rounds_before_it(pub, monkeypatch):
+    round = asks(pub, "f")
+    monkeypatch.setattr(pub, "snapshot", None)
+    assert run_tools(pub, round, {"f": lambda: "done"})
