@@ -1,9 +1,10 @@
 """The Flask extension."""
 
 import functools
+import traceback
 import weakref
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Unpack
 
 from essessey_sync import sse
@@ -27,6 +28,11 @@ from essessey_sync.wsgi.request import read_request
 with needs_extra("flask"):
     from flask import Flask, Response, current_app, has_app_context, has_request_context, request
     from werkzeug.wsgi import ClosingIterator
+
+_NO_REQUEST = (
+    "Producers, tools and callbacks run outside the request. Read what they need from `request`, "
+    "`session` or `current_user` in the view, and let them use those values."
+)
 
 
 class FlaskHub(Hub):
@@ -77,11 +83,31 @@ class _FlaskHost(Host):
     def __init__(self, app: Flask) -> None:
         self._app = app
 
-    def context(self) -> AbstractContextManager[object]:
-        return self._app.app_context()
+    @contextmanager
+    def context(self) -> Iterator[None]:
+        with self._app.app_context():
+            try:
+                yield
+            except (RuntimeError, AttributeError) as error:
+                if _wanted_the_request(error) and _NO_REQUEST not in getattr(
+                    error, "__notes__", ()
+                ):
+                    error.add_note(_NO_REQUEST)
+                raise
 
     def request(self) -> Request | None:
         return read_request(request.environ) if has_request_context() else None
+
+
+def _current_host() -> Host:
+    return _FlaskHost(current_app._get_current_object())  # type: ignore[attr-defined]
+
+
+def _wanted_the_request(error: Exception) -> bool:
+    if isinstance(error, AttributeError):  # Outside a request, Flask-Login's user is just None.
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        return "'NoneType'" in str(error) and "current_user" in frame.f_code.co_names
+    return str(error).startswith("Working outside of request context")
 
 
 def sse_response(
@@ -92,7 +118,7 @@ def sse_response(
     `resume_url` tells a client that started with a POST where to reconnect. With
     `dialect="ai-sdk"` the turn is sent from its start, as the Vercel AI SDK's UI message stream.
     """
-    context = current_app.app_context
+    context = _current_host().context
     return _response(
         stream_answer(
             request.environ, turn_or_source, context=context, resume_url=resume_url, dialect=dialect
@@ -149,7 +175,7 @@ def websocket_response(
     answer = websocket_answer(
         request.environ,
         turn_or_source,
-        context=current_app.app_context,
+        context=_current_host().context,
         origins=origins,
         timeout=timeout,
         max_client_bytes=max_client_bytes,

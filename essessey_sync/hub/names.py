@@ -33,5 +33,8 @@ def owner_text(owner: Owner) -> str | None:
 
 def name_text(what: str, name: object) -> str:
     if isinstance(name, bool) or not isinstance(name, str | int | UUID):
-        raise TypeError(f"{what} must be a str, an int or a UUID, not {type(name).__name__}.")
+        raise TypeError(
+            f"{what} must be a str, an int or a UUID, not {type(name).__name__}. "
+            "For a user or a row, pass its id."
+        )
     return str(name)

@@ -5,6 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, TypedDict
 
+import msgspec
+
+from essessey_sync.core.jsontext import NOT_JSON
 from essessey_sync.errors import ConfigurationError
 
 
@@ -47,6 +50,7 @@ class Settings:
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "Settings":
         known = [field.name for field in fields(cls)]
+        options = {name: _from_text(value) for name, value in options.items()}
         for name, value in options.items():
             if name not in known:
                 raise ConfigurationError(
@@ -71,6 +75,16 @@ class Settings:
     def hold(self) -> float:
         """How long a renewal lasts. It leaves time for two sweeps and a grace within `lease`."""
         return self.lease - 4 * self.tick
+
+
+def _from_text(value: object) -> object:
+    """Read a number or a boolean that came from the environment. Leave the rest to be checked."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return msgspec.json.decode(value.lower(), type=bool | int | float)
+    except NOT_JSON:
+        return value
 
 
 def require_positive(name: str, value: object) -> None:

@@ -38,6 +38,8 @@ def relay(pub: Publisher, upstream: object, *, format: str | None = None) -> Rou
     `upstream` is an SDK's sync stream, an iterable of dicts, or the raw body as byte chunks or a
     binary file. Raises `UpstreamError` if it reports an error or is cut off.
     """
+    if not isinstance(pub, Publisher):
+        raise TypeError(f"relay() takes the publisher first, and got {type(pub).__name__}.")
     reading = _Reading(pub, format)
     try:
         with ExitStack() as cleanup:

@@ -1,11 +1,13 @@
 """A source as the body of an HTTP response."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 
 from essessey_sync.core.event import Event
 from essessey_sync.core.memory import SliceSource
 from essessey_sync.core.protocols import Closing, Encoding, WaitingSource, close_if_closable
 from essessey_sync.sse.framing import frame, frame_comment
+from essessey_sync.turn.reassemble import check_event
 
 HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -42,9 +44,12 @@ class Body(Closing):
         # The first read does not wait, because servers send the headers with the first bytes.
         timeout = self.heartbeat if self.started else 0
         self.started = True
+        deadline = time.monotonic() + timeout
         while not self._closed and (chunk := self._read(timeout)) is not None:
             if chunk:
                 return chunk
+            if (timeout := deadline - time.monotonic()) <= 0:  # Events can encode to nothing.
+                return HEARTBEAT
         close_if_closable(self.source)
         raise StopIteration
 
@@ -87,7 +92,11 @@ def _reader(source: Iterable[Event], encoding: Encoding) -> Callable[[float], by
         if not timeout:  # A plain iterator cannot promise not to wait.
             return HEARTBEAT
         event = next(events, None)
-        return None if event is None else encode(event)
+        try:
+            return None if event is None else encode(event)
+        except AttributeError:
+            check_event(event)
+            raise
 
     return read_one
 

@@ -38,7 +38,7 @@ def check_event(event: object) -> None:
     if event is not None and not hasattr(event, "event"):
         raise TypeError(
             f"Expected events, and got {type(event).__name__}. "
-            "Wrap SSE bytes in essessey_sync.sse.SSESource."
+            "Wrap SSE bytes in essessey_sync.sse.SSESource, or publish text from spawn(produce)."
         ) from None
 
 

@@ -5,11 +5,14 @@ import threading
 from contextlib import nullcontext, suppress
 
 from essessey_sync.core.event import Event
+from essessey_sync.core.process import PerProcess
 from essessey_sync.core.protocols import BATCH_LIMIT, WaitingSource
 from essessey_sync.core.queue import EventQueue
 from essessey_sync.errors import SinkClosed
 from essessey_sync.turn import wire
 from essessey_sync.turn.publisher import Context, Producer, Publisher
+
+_running: PerProcess[set[Publisher]] = PerProcess(set)
 
 
 class SpawnedTurn(WaitingSource):
@@ -51,8 +54,17 @@ class SpawnedTurn(WaitingSource):
 
     def _run(self) -> None:
         self._pub.context = self.context
-        with suppress(Exception), self._pub, self.context():  # The publisher logs it and ends.
-            call_producer(self._produce, self._pub)
+        _running.get().add(self._pub)
+        try:
+            with suppress(Exception), self._pub, self.context():  # The publisher logs it and ends.
+                call_producer(self._produce, self._pub)
+        finally:
+            _running.get().discard(self._pub)
+
+
+def running_publishers() -> set[Publisher]:
+    """Return those of this process's spawned turns, for a server that has to end them."""
+    return _running.get().copy()
 
 
 def spawn(
@@ -89,6 +101,8 @@ def check_producer(produce: object) -> None:
 
 def call_producer(produce: Producer, pub: Publisher) -> None:
     result = produce(pub)
+    if isinstance(result, str) and result and not pub.snapshot().blocks:
+        raise TypeError(_NOT_PLAIN.format("one that returns its text"))
     if inspect.iscoroutine(result) or inspect.isgenerator(result):
         result.close()
         raise TypeError(_NOT_PLAIN.format(f"one that returns a {type(result).__name__}"))

@@ -5,11 +5,14 @@ import threading
 import flask
 import pytest
 from flask import Flask, current_app, g
+from werkzeug.local import LocalProxy
 
 from essessey_sync import ConfigurationError, Event, spawn
 from essessey_sync.flask import FlaskHub, sse_response
 from essessey_sync.testing import read
 from tests.support.turns import Gated, rich_turn
+
+current_user = LocalProxy(lambda: None)  # As Flask-Login has it outside a request.
 
 
 def serving(view, app=None):
@@ -106,3 +109,37 @@ def test_read_shows_an_answer_that_is_no_stream():
     hub = FlaskHub(app)
     with pytest.raises(AssertionError, match=r"404.*turn_not_found"):
         read(serving(lambda: sse_response(hub.get("s", owner=1)), app).get())
+
+
+@pytest.mark.parametrize(
+    ("produce", "explained"),
+    [
+        (lambda pub: flask.request.path, True),
+        (lambda pub: current_user.id, True),
+        (lambda pub: {}.get("user").id, False),
+    ],
+)
+def test_a_producer_that_uses_the_request_is_told_why_it_cannot(produce, explained, caplog):
+    app = Flask(__name__)
+    hub = FlaskHub(app)
+    client = serving(lambda: sse_response(hub.start(produce, owner=1)), app)
+    assert read(client.post()).status == "failed"
+    assert ("run outside the request" in caplog.text) == explained
+
+
+def test_an_eager_producer_does_not_see_the_request_either():
+    app = Flask(__name__)
+    hub = FlaskHub(app, eager=True)
+    with app.test_request_context(), pytest.raises(RuntimeError, match="request context"):
+        hub.start(lambda pub: pub.text(flask.request.path), owner=1)
+
+
+def test_settings_may_be_text_from_the_environment():
+    app = Flask(__name__)
+    app.config.update(ESSESSEY_TTL="1.5", ESSESSEY_MAX_TURNS="10", ESSESSEY_EAGER="False")
+    settings = FlaskHub(app)._runtime().settings
+    assert (settings.ttl, settings.max_turns, settings.eager) == (1.5, 10, False)
+    for text in ("1h", "", "nan", "true"):
+        app.config["ESSESSEY_TTL"] = text
+        with pytest.raises(ConfigurationError, match="ttl must be"):
+            FlaskHub(app)

@@ -57,7 +57,7 @@ class TestFinding:
 
     @pytest.mark.parametrize("owner", [None, True, 1.5, object()])
     def test_an_owner_that_is_not_an_id_is_refused(self, owner):
-        with pytest.raises(TypeError, match="owner"):
+        with pytest.raises(TypeError, match=r"owner.* id"):
             Hub().create(owner=owner)
 
     def test_find_live_passes_over_an_ended_turn(self, hub):
@@ -348,7 +348,7 @@ class TestLimits:
         assert make_hub().get("s", owner=1).result(60).text == text
 
     @pytest.mark.parametrize(
-        "options", [{"tll": 1}, {"ttl": 0}, {"lease": "15"}, {"eager": "no"}, {"on_lost": 1}]
+        "options", [{"tll": 1}, {"ttl": 0}, {"lease": "15s"}, {"eager": "no"}, {"on_lost": 1}]
     )
     def test_a_bad_setting_is_named(self, options):
         with pytest.raises(ConfigurationError, match=next(iter(options))):

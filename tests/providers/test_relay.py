@@ -381,3 +381,8 @@ def test_no_sdk_is_imported():
     code = "import sys, essessey_sync.providers; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"openai", "anthropic", "google.genai", "httpx", "pydantic"} & set(loaded)
+
+
+def test_swapped_arguments_are_named(pub):
+    with pytest.raises(TypeError, match="publisher first"):
+        relay([chunk("stop")], pub)

@@ -86,3 +86,8 @@ def test_a_spawned_turn_ends_its_body():
     assert (
         reassemble(SSESource(b"".join(body(spawn(rich_turn))))).blocks == reassemble(EVENTS).blocks
     )
+
+
+def test_a_generator_of_text_is_refused_with_what_to_pass():
+    with pytest.raises(TypeError, match=r"got str.*spawn"):
+        list(body(word for word in ["Hello"]))

@@ -73,3 +73,9 @@ def test_what_would_publish_nothing_is_refused_at_once():
     for produce, cause in (coroutine, "async"), (generator, "generator"), ("text", "str"):
         with pytest.raises(TypeError, match=cause):
             spawn(produce)
+
+
+def test_returning_the_answer_in_place_of_publishing_it_fails_the_turn(caplog):
+    assert reassemble(spawn(lambda pub: "Hello")).status == "failed"
+    assert "returns its text" in caplog.text
+    assert reassemble(spawn(lambda pub: pub.text("Hello") or "Hello")).status == "completed"
