@@ -9,10 +9,11 @@ from typing import Any, Self
 
 from essessey_sync.core.jsontext import encode
 from essessey_sync.core.protocols import Sink
-from essessey_sync.errors import ProtocolError, PublicError, TurnCancelled, UpstreamError
+from essessey_sync.errors import ProtocolError, PublicError, TurnCancelled
 from essessey_sync.turn import wire
 from essessey_sync.turn.block import Block, has_content
 from essessey_sync.turn.block_state import BlockState
+from essessey_sync.turn.ledger import Ledger
 from essessey_sync.turn.outbox import Outbox
 from essessey_sync.turn.parsed import ContentBlock, ErrorInfo, ParsedStream, Usage
 from essessey_sync.turn.wire import Ending
@@ -69,10 +70,7 @@ class Publisher:
         self._text: Block | None = None  # Where `text()` writes.
         self._thinking: Block | None = None  # Where `thinking()` writes.
         self._passing_thoughts: list[Block] = []  # Those that text or a call will close.
-        self._answered: dict[str, bool] = {}  # By call id.
-        self._calls_this_round: list[str] = []
-        self._round_to_mark: str | None = None
-        self._last_round = Ending()
+        self._ledger = Ledger()
         self._before_finish: dict[Callable[[], None], None] = {}
         self._cancel_callbacks: list[Callable[[], object]] = []
         self._stops: list[Ending] = []  # What each `cancel()` asked for. The first one counts.
@@ -132,17 +130,16 @@ class Publisher:
         return self.open_block({"type": "tool_use", "id": id, "name": name})
 
     def has_tool_call(self, id: str) -> bool:
-        return id in self._answered
+        return id in self._ledger.answered
 
     def has_tool_result(self, id: str) -> bool:
-        return self._answered.get(id, False)
+        return self._ledger.answered.get(id, False)
 
     def tool_result(self, id: str, result: Any, *, is_error: bool = False) -> None:
         """Answer a call. Text is sent as it is, and any other value as JSON."""
         text = _as_text(result)
-        start = {"type": "tool_result", "tool_use_id": id} | (
-            {"is_error": True} if is_error else {}
-        )
+        flag = {"is_error": True} if is_error else {}
+        start = {"type": "tool_result", "tool_use_id": id, **flag}
         with self._lock, self.open_block(start) as block:
             block.write_unchecked(text)
 
@@ -158,20 +155,15 @@ class Publisher:
                 start[field] = empty
         with self._lock:
             self.start()
-            self._check_call(start)
+            previous_round = self._ledger.check(start)
             index = len(self._message.blocks)
-            new_round = self._round_to_mark is not None and kind != "tool_result"
-            mark = {"previous_round": self._round_to_mark} if new_round else {}
+            mark = {"previous_round": previous_round} if previous_round else {}
             payload = wire.payload(wire.BLOCK_START, index=index, content_block=start, **mark)
             self._close_implicit_blocks(kind)
             self._outbox.record(wire.BLOCK_START, payload)
-            if new_round:
-                self._round_to_mark = self._message.stop_reason = None
-            if kind == "tool_use":
-                self._answered[start["id"]] = False
-                self._calls_this_round.append(start["id"])
-            elif kind == "tool_result":
-                self._answered[start["tool_use_id"]] = True
+            self._ledger.add(start)
+            if previous_round:
+                self._message.stop_reason = None
             if len(self._open) > 2 * len(self._message.open_blocks):
                 self._open = {at: block for at, block in self._open.items() if not block.closed}
             block = self._open[index] = Block(self._outbox, self._message.blocks[index])
@@ -212,11 +204,7 @@ class Publisher:
         with self._lock:
             self.start()
             self._close_implicit_blocks("text")
-            self._last_round = Ending(stop_reason, stop_sequence)
-            if self._round_to_mark is None:  # Otherwise this round had no block to judge.
-                self._round_to_mark = stop_reason
-                self._message.stop_reason = None if stop_reason == wire.CUT_OFF else stop_reason
-            self._calls_this_round = []
+            self._message.stop_reason = self._ledger.end_round(Ending(stop_reason, stop_sequence))
 
     def snapshot(self, indexes: Collection[int] | None = None) -> ParsedStream:
         """Return the turn so far, or only the blocks with these indexes."""
@@ -244,7 +232,7 @@ class Publisher:
             elif stop_reason is not None:
                 ending = Ending(stop_reason, stop_sequence)
             else:
-                ending = self._default_ending()
+                ending = self._ledger.default_ending()
         self._end(ending)
 
     def fail(self, exception: BaseException) -> None:
@@ -292,20 +280,6 @@ class Publisher:
         finally:
             self._cancel_callbacks.remove(callback)
 
-    def _default_ending(self) -> Ending:
-        ending = self._last_round
-        went_on = self._round_to_mark is None  # The application published more after that round.
-        if ending.stop_reason == wire.CUT_OFF:
-            if not went_on:
-                return Ending(error=wire.public_error(UpstreamError("cut off")))
-        elif ending.stop_reason == "tool_use":
-            if not (went_on and all(self._answered.values())):
-                return ending
-        elif ending.stop_reason not in (None, "end_turn"):
-            return ending
-        waiting = not all(self._answered[id] for id in self._calls_this_round)
-        return Ending("tool_use" if waiting else "end_turn")
-
     def _end(self, ending: Ending) -> None:
         with self._lock:
             if self._outbox.ended:
@@ -345,16 +319,6 @@ class Publisher:
             self._passing_thoughts = []
         for block in closing:
             block.close()
-
-    def _check_call(self, start: ContentBlock) -> None:
-        if start["type"] == "tool_use" and start["id"] in self._answered:
-            raise ProtocolError(f"This turn already has a tool call with the id {start['id']!r}.")
-        if start["type"] == "tool_result":
-            id = start["tool_use_id"]
-            if id not in self._answered:
-                raise ProtocolError(f"This turn has no tool call with the id {id!r}.")
-            if self._answered[id]:
-                raise ProtocolError(f"The tool call {id!r} already has a result.")
 
 
 def _as_text(value: Any) -> str:
