@@ -57,6 +57,8 @@ class FlaskHub(Hub):
             self.init_app(app)
 
     def init_app(self, app: Flask) -> None:
+        if "ESSESSEY" in app.config:
+            raise ConfigurationError("In Flask each setting has a key, such as ESSESSEY_STORE.")
         options = self._defaults | app.config.get_namespace("ESSESSEY_")
         state = lazy_runtime(options.pop("store"), Settings.from_options(options), _FlaskHost(app))
         if "essessey" not in app.extensions:
@@ -89,9 +91,8 @@ class _FlaskHost(Host):
             try:
                 yield
             except (RuntimeError, AttributeError) as error:
-                if _wanted_the_request(error) and _NO_REQUEST not in getattr(
-                    error, "__notes__", ()
-                ):
+                is_noted = _NO_REQUEST in getattr(error, "__notes__", ())
+                if not is_noted and _wanted_the_request(error):
                     error.add_note(_NO_REQUEST)
                 raise
 

@@ -55,10 +55,13 @@ def test_one_extension_serves_several_apps_each_by_its_own_config():
         hub.find("s", owner=1)
 
 
-def test_a_misspelt_config_key_is_refused():
+@pytest.mark.parametrize(
+    ("key", "cause"), [("ESSESSEY_STORAGE", "storage"), ("ESSESSEY", "_STORE")]
+)
+def test_a_misspelt_config_key_is_refused(key, cause):
     app = Flask(__name__)
-    app.config["ESSESSEY_STORAGE"] = "memory://"
-    with pytest.raises(ConfigurationError, match="storage"):
+    app.config[key] = "memory://"
+    with pytest.raises(ConfigurationError, match=cause):
         FlaskHub(app)
 
 
