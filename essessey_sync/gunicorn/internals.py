@@ -67,5 +67,4 @@ def take_socket(environ: Mapping[str, Any], start_response: Any, lowest: int) ->
         except BaseException:
             os.close(ours)
             raise
-    os.set_blocking(ours, False)
     return ours, bool(response.chunked)

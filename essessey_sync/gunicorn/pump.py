@@ -3,37 +3,36 @@
 import logging
 import os
 import selectors
-import threading
+import time
 from collections import deque
 from contextlib import suppress
-from time import monotonic
 
 from essessey_sync.core.protocols import Encoding
-from essessey_sync.gunicorn.audience import Audience, Connection
+from essessey_sync.gunicorn.audience import Audience
+from essessey_sync.gunicorn.connection import BEHIND, DONE, LIVE, Connection
 from essessey_sync.gunicorn.pacer import Pacer
 from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.log import Rendering, TurnLog
 from essessey_sync.hub.run import start_thread
+from essessey_sync.sse.response import HEARTBEAT
 
 logger = logging.getLogger(__name__)
 
-_MAX_RECEIVED_BYTES = 16 * 1024 * 1024  # Of a request body that the view did not read.
 _MAX_TICK_SECONDS = 1.0
+_LINGER_SECONDS = 2.0  # For the client to close first. If it were still sending, we would reset it.
+_FAILURE_PAUSE_SECONDS = 0.1
 
 
 class Pump:
-    """Handles backlogs, heartbeats and disconnects, and is alone in closing the descriptors.
+    """Handles backlogs, heartbeats and disconnects, and is alone in closing the sockets.
 
     The worker makes it after the fork. Its thread lasts as long as the process, and runs no
     user code.
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()  # Guards the two below.
-        self._audiences: dict[Rendering, tuple[Audience, int]] = {}  # Each with its size.
-        self.size = 0
-        self._tick = _MAX_TICK_SECONDS
-        self._changes: deque[Connection] = deque()
+        self._held: set[Connection] = set()
+        self._changes: deque[Connection] = deque()  # New, or no longer live.
         self._woken = False
         self._pacer = Pacer(self._wake)
         self._wake_reader, self._wake_writer = os.pipe()
@@ -41,24 +40,26 @@ class Pump:
         # The thread's own:
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._wake_reader, selectors.EVENT_READ)
-        self._open: dict[Connection, int] = {}  # With the events that each is registered for.
-        self._blocked: set[Connection] = set()
+        self._audiences: dict[Rendering, Audience] = {}
+        self._joined: dict[Connection, int] = {}  # With the events that each is registered for.
+        self._waiting: set[Connection] = set()  # Those that are not live.
+        self._tick = _MAX_TICK_SECONDS
         start_thread("pump", self._loop)
 
+    @property
+    def size(self) -> int:
+        return len(self._held)
+
     def add(self, fd: int, chunked: bool, cursor: Cursor, log: TurnLog, encoding: Encoding) -> None:
-        """Serve `cursor` on `fd` from now on, and close both at the end."""
-        settings, rendering = cursor.settings, log.rendering(encoding)
+        """Serve `cursor` on `fd` from now on, and close both at the end.
+
+        It waits for no audience, since a write to a large one would hold up the request threads.
+        """
+        connection = Connection(fd, chunked, cursor, log, log.rendering(encoding))
         cursor.taken_over = True
-        with self._lock:
-            audience, size = self._audiences.get(rendering) or (
-                Audience(log, rendering, settings.heartbeat, self._pacer, self._changed),
-                0,
-            )
-            self._audiences[rendering] = audience, size + 1
-            self.size += 1
-            self._tick = min(self._tick, settings.heartbeat / 2, settings.stall_timeout / 2)
-        connection = Connection(fd, chunked, cursor, audience)
-        audience.add(connection)
+        self._held.add(connection)
+        connection.rendering.encode_until(cursor.position)  # Or the next event's writer would.
+        connection.write(len(log.events), HEARTBEAT)  # Proxies hold the headers until a body comes.
         self._changed(connection)
         if (on_first_read := log.on_first_read) is not None:
             on_first_read()
@@ -74,82 +75,94 @@ class Pump:
         self._wake()
 
     def _loop(self) -> None:
-        next_tick = 0.0
-        wait: float | None = None
+        ticked_at = wait = 0.0
         while True:
             try:
-                for key, events in self._selector.select(wait or self._tick):
+                for key, events in self._selector.select(wait):
                     if key.data is None:
                         os.read(self._wake_reader, 4096)
                     else:
                         self._on_ready(key.data, events)
                 self._woken = False
-                wait = self._pacer.run_round()
+                next_round = self._pacer.run_round()
                 for _ in range(len(self._changes)):
                     self._update(self._changes.popleft())
-                if (now := monotonic()) >= next_tick:
-                    next_tick = now + self._tick
+                if (now := time.monotonic()) >= ticked_at + self._tick:
+                    ticked_at = now
                     self._keep_time(now)
+                wait = next_round or ticked_at + self._tick - now
             except Exception:
                 logger.exception("The pump failed, and goes on.")
+                time.sleep(_FAILURE_PAUSE_SECONDS)
+                wait = 0
 
     def _on_ready(self, connection: Connection, events: int) -> None:
-        if events & selectors.EVENT_READ and not _drain(connection):
+        if events & selectors.EVENT_READ and not connection.discard_input():
             self._close(connection)
-        elif events & selectors.EVENT_WRITE and not connection.done:
-            connection.audience.resume(connection)
-            self._update(connection)
+        elif events & selectors.EVENT_WRITE:
+            self._resume(connection)
+
+    def _resume(self, connection: Connection) -> None:
+        self._audiences[connection.rendering].resume(connection)
+        self._update(connection)
 
     def _update(self, connection: Connection) -> None:
-        """Make the selector agree with the connection's state."""
-        if connection.fd < 0:
+        """Act on the connection's state. If another thread changes it, this is called again."""
+        if connection not in self._held:
             return
-        if connection.done:
-            _drain(connection)  # Closing with unread bytes would reset the connection.
+        if connection not in self._joined:
+            self._join(connection)
+        state = connection.state
+        if state is LIVE:
+            self._waiting.discard(connection)
+        else:
+            self._waiting.add(connection)
+        if state is DONE:
+            connection.hang_up()
+        try:
+            self._listen(connection, for_room=state is BEHIND)
+        except OSError:
+            logger.exception("A stream of turn %s cannot be watched.", connection.log.turn_id)
             self._close(connection)
-            return
-        events = selectors.EVENT_READ
-        self._blocked.discard(connection)
-        if connection.blocked_at is not None:
-            events |= selectors.EVENT_WRITE
-            self._blocked.add(connection)
-        if connection not in self._open:
-            self._selector.register(connection.fd, events, connection)
-        elif self._open[connection] != events:
-            self._selector.modify(connection.fd, events, connection)
-        self._open[connection] = events
+
+    def _join(self, connection: Connection) -> None:
+        settings = connection.cursor.settings
+        self._tick = min(self._tick, settings.heartbeat / 2, settings.stall_timeout / 2)
+        if connection.rendering not in self._audiences:
+            audience = Audience(connection.log, settings.heartbeat, self._pacer, self._changed)
+            self._audiences[connection.rendering] = audience
+        self._joined[connection] = 0
+        self._audiences[connection.rendering].add(connection)
+
+    def _listen(self, connection: Connection, *, for_room: bool) -> None:
+        events = selectors.EVENT_READ | (selectors.EVENT_WRITE if for_room else 0)
+        if not self._joined[connection]:
+            self._selector.register(connection.socket, events, connection)
+        elif self._joined[connection] != events:
+            self._selector.modify(connection.socket, events, connection)
+        self._joined[connection] = events
 
     def _keep_time(self, now: float) -> None:
-        for audience, _ in self._audiences.copy().values():
+        for audience in self._audiences.values():
             audience.beat(now)
-        for connection in list(self._blocked):
-            if now - (connection.blocked_at or now) > connection.cursor.settings.stall_timeout:
+        for connection in list(self._waiting):
+            if connection.state is BEHIND:
+                # The selector tells of room only once there is plenty, long after a slow reader
+                # has taken some bytes.
+                self._resume(connection)
+            behind = connection.state is BEHIND
+            patience = connection.cursor.settings.stall_timeout if behind else _LINGER_SECONDS
+            if connection in self._waiting and now - connection.waiting_since > patience:
                 self._close(connection)
 
     def _close(self, connection: Connection) -> None:
-        audience = connection.audience
-        audience.remove(connection)  # After this, no other thread writes to the descriptor.
-        self._blocked.discard(connection)
-        if self._open.pop(connection, None) is not None:
-            self._selector.unregister(connection.fd)
-        fd, connection.fd = connection.fd, -1
-        connection.cursor.close()
-        with suppress(OSError):
-            os.close(fd)
-        with self._lock:
-            self.size -= 1
-            _, size = self._audiences.pop(audience.rendering)
-            if size > 1:
-                self._audiences[audience.rendering] = audience, size - 1
-
-
-def _drain(connection: Connection) -> bool:
-    """Discard what the client sent. Returns False if it has left, or sends without end."""
-    try:
-        count = len(os.read(connection.fd, 256 * 1024))
-    except BlockingIOError:
-        return True
-    except OSError:
-        return False
-    connection.received += count
-    return count > 0 and connection.received <= _MAX_RECEIVED_BYTES
+        audience = self._audiences[connection.rendering]
+        audience.remove(connection)
+        if not audience.connections:
+            del self._audiences[connection.rendering]
+        del self._joined[connection]
+        self._waiting.discard(connection)
+        with suppress(KeyError):  # The selector refused it.
+            self._selector.unregister(connection.socket)
+        connection.close()
+        self._held.remove(connection)

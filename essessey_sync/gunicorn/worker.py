@@ -1,8 +1,8 @@
-"""The worker: which responses it takes over, and how it stops."""
+"""The worker: which responses it takes over, and when it stops."""
 
+import errno
 import resource
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -12,16 +12,17 @@ from essessey_sync.core.process import PerProcess
 from essessey_sync.core.protocols import close_if_closable
 from essessey_sync.gunicorn import internals
 from essessey_sync.gunicorn.pump import Pump
+from essessey_sync.gunicorn.stopping import Stopping
 from essessey_sync.gunicorn.unwrap import innermost, name_of
-from essessey_sync.hub import shutdown
 from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.run import start_thread
-from essessey_sync.hub.runtime import wait_for
 from essessey_sync.wsgi.request import HAS_ROOM, STREAMS_A_TURN
 
 _WANTED_DESCRIPTORS = 65_536
 _RESERVED_DESCRIPTORS = 4096  # For requests, upstream calls, databases and files.
 _POLL_SECONDS = 0.1
+_QUIT_SECONDS = 1.0
+_NO_DESCRIPTOR = "the worker is near its descriptor limit"
 
 
 class Worker(internals.Base):
@@ -37,10 +38,19 @@ class Worker(internals.Base):
         self._explained: set[str] = set()
 
         def serve(environ: dict[str, Any], start_response: Any) -> Any:
-            streams: list[bool] = []  # A list, so that a copy of the environ shares it.
-            environ[STREAMS_A_TURN], environ[HAS_ROOM] = streams, self._has_room
+            streams, wrapper = False, ""
+
+            def on_stream() -> None:
+                nonlocal streams
+                streams = True
+                if wrapper:  # It did not call the view until gunicorn began to read.
+                    self._explain_wrapper(wrapper)
+
+            environ[STREAMS_A_TURN], environ[HAS_ROOM] = on_stream, self._has_room
             result = app(environ, start_response)
-            if streams and environ["REQUEST_METHOD"] != "HEAD":
+            if not streams:
+                wrapper = name_of(innermost(result))
+            elif environ["REQUEST_METHOD"] != "HEAD":
                 try:
                     self._take_over(environ, start_response, result)
                 except BaseException:
@@ -61,18 +71,26 @@ class Worker(internals.Base):
         """Afterwards the body is empty, so gunicorn and the wrappers finish the request at once."""
         body = innermost(result)
         if type(body) is not sse.Body or body.started:
-            return self._explain(f"{name_of(body)} wraps the body, and may change it")
+            return self._explain_wrapper(name_of(body))
         cursor = body.source
         if not isinstance(cursor, Cursor) or (log := cursor.log) is None:
             return None
         if (obstacle := internals.obstacle(environ, start_response)) is not None:
             return self._explain(obstacle)
         if not self._has_room():
-            return self._explain("the worker is near its descriptor limit")
-        pump = self._pump.get()
-        fd, chunked = internals.take_socket(environ, start_response, self._reserved)
+            return self._explain(_NO_DESCRIPTOR)
+        try:
+            pump = self._pump.get()
+            fd, chunked = internals.take_socket(environ, start_response, self._reserved)
+        except OSError as error:
+            if error.errno not in (errno.EMFILE, errno.ENFILE):
+                raise
+            return self._explain(_NO_DESCRIPTOR)  # The application has more than its share.
         body.detach()
         return pump.add(fd, chunked, cursor, log, body.encoding)
+
+    def _explain_wrapper(self, name: str) -> None:
+        self._explain(f"{name} wraps the body, and may change it")
 
     def _explain(self, cause: str) -> None:
         if cause not in self._explained:
@@ -80,41 +98,22 @@ class Worker(internals.Base):
             self.log.warning("Streams are each holding a request thread, because %s.", cause)
 
     def run(self) -> None:
-        requests_over = threading.Event()
-        drain = start_thread("drain", lambda: self._drain(requests_over))
+        stopping, requests_over = Stopping(self.notify, self._held), threading.Event()
+
+        def drain() -> None:
+            while self.alive and not requests_over.wait(_POLL_SECONDS):
+                pass
+            stopping.gracefully(self.cfg.graceful_timeout, requests_over.is_set)
+
+        # On a thread, because gunicorn spends the graceful timeout waiting for its requests.
+        draining = start_thread("drain", drain)
         try:
             super().run()
+            requests_over.set()
+            draining.join()
         except BaseException:  # QUIT, INT or ABRT: there is no grace.
-            self._end_turns(1.0)
+            stopping.at_once(_QUIT_SECONDS)
             raise
-        requests_over.set()
-        drain.join()
-
-    def _drain(self, requests_over: threading.Event) -> None:
-        """Once the worker is told to stop, give its turns the graceful timeout.
-
-        This is a thread of its own because gunicorn spends that time waiting for its requests.
-        """
-        while self.alive and not requests_over.wait(_POLL_SECONDS):
-            pass
-        last_steps = min(3.0, self.cfg.graceful_timeout / 3)  # Before the arbiter's SIGKILL.
-        deadline = time.monotonic() + self.cfg.graceful_timeout - last_steps
-        while time.monotonic() < deadline:
-            self.notify()
-            runtimes = shutdown.runtimes()
-            for runtime in runtimes:
-                runtime.readers.release_followers()
-            if requests_over.is_set() and not (self._held() or any(r.busy for r in runtimes)):
-                break
-            time.sleep(_POLL_SECONDS)
-        self.notify()
-        self._end_turns(last_steps * 0.8)
-
-    def _end_turns(self, seconds: float) -> None:
-        now = time.monotonic()
-        for runtime in shutdown.runtimes():
-            runtime.close(now, ending_seconds=seconds * 0.75)
-        wait_for(lambda: not self._held(), now + seconds)
 
 
 def _raise_descriptor_limit() -> int:

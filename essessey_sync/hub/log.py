@@ -1,5 +1,6 @@
 """One turn's events in this process, shared by all its readers."""
 
+import logging
 import sys
 import threading
 from bisect import bisect_left
@@ -8,6 +9,9 @@ from itertools import accumulate
 
 from essessey_sync.core.event import Event
 from essessey_sync.core.protocols import Encoder, Encoding
+from essessey_sync.errors import CannotResume
+
+logger = logging.getLogger(__name__)
 
 _LEAST_FRAME_BYTES = 64
 
@@ -95,13 +99,25 @@ class TurnLog:
 class Rendering:
     """A log's events in one encoding, each encoded once for all readers."""
 
-    __slots__ = ("_encode", "_events", "_frames", "_lock")
+    __slots__ = ("_encode", "_events", "_failed", "_frames", "_lock")
 
     def __init__(self, events: list[Event], encode: Encoder) -> None:
         self._events = events
         self._encode = encode
         self._lock = threading.Lock()  # Gives the encoder each event once, in order.
         self._frames: list[bytes] = []
+        self._failed = False  # For good: the encoder has state, so it cannot be tried again.
+
+    def encode_until(self, stop: int) -> None:
+        frames = self._frames
+        with self._lock:
+            if not self._failed:
+                try:
+                    for event in self._events[len(frames) : stop]:
+                        frames.append(self._encode(event))
+                except Exception:
+                    self._failed = True
+                    logger.exception("An event could not be encoded, so its readers stop there.")
 
     def read(self, start: int, stop: int, max_bytes: int) -> tuple[bytes, int]:
         """Return frames from `start` on, up to the one that passes `max_bytes`, and their stop."""
@@ -109,8 +125,9 @@ class Rendering:
         if stop - start > 1:
             stop = min(stop, start + max_bytes // _LEAST_FRAME_BYTES + 1)
         if len(frames) < stop:
-            with self._lock:
-                frames.extend(map(self._encode, self._events[len(frames) : stop]))
+            self.encode_until(stop)
+            if len(frames) <= start:
+                raise CannotResume("The turn has an event that cannot be encoded.")
         if stop - start == 1:
             return frames[start], stop
         ready = frames[start:stop]

@@ -113,7 +113,8 @@ def _body(
         if limited and HAS_ROOM in environ and not environ[HAS_ROOM]():
             cursor.close()
             raise TooManyReaders("This worker has no descriptors left for another reader.")
-        environ.get(STREAMS_A_TURN, []).append(True)
+        if STREAMS_A_TURN in environ:
+            environ[STREAMS_A_TURN]()
         cursor.resumable = has_ids and (
             has_resume_url or (request.method == "GET" and not what._is_new)
         )

@@ -14,7 +14,7 @@ Environ = Mapping[str, Any]
 
 # What our gunicorn worker puts in the environ:
 HAS_ROOM = "essessey.has_room"  # A function that says whether it can hold another stream.
-STREAMS_A_TURN = "essessey.streams_a_turn"  # A list to append to, so that it looks at the body.
+STREAMS_A_TURN = "essessey.streams_a_turn"  # A function to call, so that it looks at the body.
 
 
 def read_request(environ: Environ) -> Request:

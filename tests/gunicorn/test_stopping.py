@@ -12,7 +12,7 @@ from essessey_sync.sse import SSESource
 from tests.apps.scripts import counted
 from tests.support.site import read_until_text, records, request, stats, stream
 from tests.support.turns import Gated
-from tests.support.waiting import wait_until
+from tests.support.waiting import in_thread, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -88,4 +88,22 @@ def test_readers_of_another_processs_turn_are_let_go_at_once(serve, store):
         rest = request(site, "GET", "/turn/a", after=head[-1].id)
         producer.open()
         assert reassemble([*head, *SSESource(rest)]).text == "onetwo"
+    hub.close()
+
+
+def test_streams_on_request_threads_end_in_time_for_a_clean_exit(serve, store):
+    hub = Hub(store)
+    hub.create(stream_id="unclaimed", owner=1)
+    options = {"app": "tests.gunicorn.apps:with_plain_sources()", "store": store, "threads": 3}
+    with serve("--graceful-timeout", "2", "--timeout", "600", **options) as site:
+        spawned = stream(site, "POST", "/spawn?gate=never")
+        head = read_until_text(spawned)
+        follower = stream(site, "GET", "/events/unclaimed")
+        [worker] = site.workers
+        worker.terminate()
+        seen = reassemble([*head, *in_thread(list, spawned).result(20)])
+        assert (seen.text, seen.error.type) == ("0 ", "shutdown")
+        assert in_thread(list, follower).result(20) == []
+        assert not psutil.wait_procs([worker], timeout=20)[1]
+        assert "Traceback" not in site.log
     hub.close()

@@ -94,14 +94,23 @@ def test_connections_are_capped_below_the_descriptor_limit(serve, tmp_path):
         assert "Traceback" not in site.log
 
 
+@pytest.mark.parametrize("serve", ["newest"], indirect=True)
+def test_a_stream_that_can_get_no_descriptor_stays_on_its_thread(serve):
+    with serve(app="tests.gunicorn.apps:hoarding()") as site:
+        assert message(site, "POST", "/turn/a?count=3").text == counted(3)
+        assert "descriptor" in site.log
+        assert "Traceback" not in site.log
+
+
 @pytest.mark.parametrize(
     "setup",
     [
         {"app": "tests.apps.wrapped:wsgi_redactor()"},
         {"app": "tests.apps.wrapped:flask_redactor()"},
         {"app": APPS["django"], "env": {"MORE_MIDDLEWARE": "tests.apps.wrapped.django_redactor"}},
+        {"app": "tests.gunicorn.apps:lazy_redactor()"},
     ],
-    ids=["wsgi", "flask", "django"],
+    ids=["wsgi", "flask", "django", "lazy"],
 )
 def test_a_middleware_that_changes_the_body_is_never_bypassed(serve, setup):
     with serve(**setup) as site:

@@ -1,0 +1,47 @@
+"""Variants of the Flask test app, as factories for gunicorn."""
+
+import fcntl
+import resource
+from contextlib import suppress
+
+from flask import request
+
+from essessey_sync import spawn
+from essessey_sync.flask import sse_response
+from tests.apps import scripts, wrapped
+from tests.apps.flask_app import app
+
+
+def lazy_redactor():
+    """It calls neither the app nor `start_response` until the server reads the body."""
+    redacting = wrapped.wsgi_redactor()
+
+    def lazily(environ, start_response):
+        yield from redacting(environ, start_response)
+
+    return lazily
+
+
+def with_plain_sources():
+    @app.post("/spawn")
+    def spawned():
+        return sse_response(spawn(scripts.producer(request.args)))
+
+    @app.get("/events/<id>")
+    def events(id):
+        return sse_response(app.hub.get(id, owner=1).events())
+
+    return app
+
+
+def hoarding():
+    """The application has taken all the descriptors that streams would get."""
+
+    @app.before_request
+    def hoard():
+        with suppress(OSError):
+            while True:
+                fcntl.fcntl(2, fcntl.F_DUPFD, 64)
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+    return app
