@@ -26,7 +26,7 @@ class Stream(Closing):
     """A sink that never makes its producer wait, and an iterator of typed events."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()  # Guards everything below.
+        self._lock = threading.Lock()  # Guards everything below, but for pops of `_unread`.
         self._readable = threading.Condition(self._lock)
         self._settled = threading.Condition(self._lock)
         self._turn = Accumulator(strict=True)
@@ -113,12 +113,21 @@ class Stream(Closing):
 
     def next(self, timeout: float | None = None) -> TypedEvent | None:
         """Return the next event, or None after the last. Raises TimeoutError."""
-        with self._lock:
-            if self._mode != "events" or not self._unread:
+        while True:
+            if self._mode == "events":
+                try:  # Without the lock, over which a busy producer and reader would take turns.
+                    return self._unread.popleft()
+                except IndexError:
+                    pass
+            with self._lock:
                 if self._leading_mode("events") == "result":
                     return None
                 self._wait("events", self._readable, lambda: self._unread or self._message, timeout)
-            return self._unread.popleft() if self._unread else None
+                try:
+                    return self._unread.popleft()
+                except IndexError:  # The end, unless another reader was quicker.
+                    if self._message is not None:
+                        return None
 
     def result(self, timeout: float | None = None) -> ParsedStream:
         """Wait for the turn, and return it if it completed or was cancelled.
@@ -173,8 +182,9 @@ class Stream(Closing):
             try:
                 if timeout is None and self._waiting[0] == mode:  # It cannot time out.
                     self._claim(mode)
-                if changed.wait_for(ready, timeout):
+                if changed.wait_for(lambda: bool(ready()), timeout):
                     self._claim(self._waiting[0])
+                    return
             finally:
                 self._waiting.remove(mode)
         if not ready():
