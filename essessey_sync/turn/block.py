@@ -83,7 +83,15 @@ class Block(Closing):
             if self._half_pair:
                 self._half_pair = ""
                 self._send("\ufffd")
+            if self._outbox.cancelled and self._state.type == "tool_use":
+                self._disown_if_empty()
             self._outbox.record(wire.BLOCK_STOP, wire.payload(wire.BLOCK_STOP, index=self.index))
+
+    def _disown_if_empty(self) -> None:
+        """A call that is stopped before its arguments would read as a whole one with none."""
+        if not (self._state.arguments.strip() or self._state.damaged):
+            payload = wire.payload(BLOCK_DELTA, index=self.index, delta={"type": "lost_delta"})
+            self._outbox.record(BLOCK_DELTA, payload)
 
     def _send(self, text: str) -> None:
         self._outbox.send(BLOCK_DELTA, encode(text).join(self._template or ()))

@@ -190,7 +190,7 @@ def test_results_follow_their_calls_in_the_order_of_the_calls():
 
 @every_format
 def test_after_a_stop_dangling_calls_get_an_error_and_valid_arguments(format):
-    turn = stopped([call("{}", "f", id="a"), call('{"n": ', "f", id="b")])
+    turn = stopped([call('{"n": 1}', "f", id="a"), call('{"n": ', "f", id="b")])
     sent = json.dumps(checked(turn, format))
     assert (sent.count("was interrupted"), sent.count("invalid_json")) == (2, 1)
 

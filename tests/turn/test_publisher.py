@@ -278,6 +278,12 @@ def test_a_cancel_closes_open_blocks_and_stops_the_producer(pub, sink):
             action()
 
 
+def test_a_call_that_is_stopped_before_its_arguments_does_not_read_as_one_with_none(pub, sink):
+    pub.open_tool_call("a", "delete_files")
+    pub.cancel()
+    assert [call.input for call in reassemble(sink.events).tool_calls] == [None]
+
+
 def test_a_cancels_error_stands_even_if_the_producer_reaches_the_ending_first(pub, sink):
     woken = threading.Event()
 
