@@ -19,6 +19,7 @@ from essessey_sync.errors import (
     TurnNotFound,
     Unavailable,
 )
+from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.host import Request
 from essessey_sync.hub.turn import NoTurn, Turn
 from essessey_sync.turn.publisher import Context
@@ -104,13 +105,10 @@ def _body(
     if isinstance(what, NoTurn) and request.method == "HEAD":
         return sse.body([])
     if isinstance(what, Turn):
-        # Refusing the request that started a turn would make its client start another.
-        limited = not what._is_new
-        after = request.last_event_id if has_ids and not what._is_new else None
-        cursor = what._open(after, limited=limited)
+        cursor = open_for_request(what, request.last_event_id if has_ids else None)
         if cursor.log is None:
             return None
-        if limited and HAS_ROOM in environ and not environ[HAS_ROOM]():
+        if not what._is_new and HAS_ROOM in environ and not environ[HAS_ROOM]():
             cursor.close()
             raise TooManyReaders("This worker has no descriptors left for another reader.")
         if STREAMS_A_TURN in environ:
@@ -125,6 +123,15 @@ def _body(
             return None
         what.context = context
     return None if what is None else sse.body(what, encoding=encoding)
+
+
+def open_for_request(turn: Turn, after: str | None) -> Cursor:
+    """The request that started a turn is never refused, or its client would start another."""
+    return turn._open(None if turn._is_new else after, limited=not turn._is_new)
+
+
+def error_body(code: str, message: str) -> bytes:
+    return encode({"type": "error", "error": {"type": code, "message": message}})
 
 
 def error_answer(environ: Environ, error: EssesseyError) -> Answer:
@@ -144,8 +151,7 @@ def error_answer(environ: Environ, error: EssesseyError) -> Answer:
     headers = {"Content-Type": "application/json", **_NO_STORE}
     if status == 503:
         headers["Retry-After"] = str(_RETRY_SECONDS)
-    cause = {"type": "error", "error": {"type": error.code, "message": message}}
-    return Answer(status, headers, encode(cause))
+    return Answer(status, headers, error_body(error.code, message))
 
 
 def client_answer() -> Answer:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from essessey_sync.core.event import Event
-from essessey_sync.core.jsontext import encode
 from essessey_sync.core.protocols import WaitingSource, close_if_closable
 from essessey_sync.errors import CannotResume, ConfigurationError, EssesseyError, Unavailable
 from essessey_sync.hub.cursor import Cursor
@@ -16,7 +15,7 @@ from essessey_sync.turn.spawn import SpawnedTurn
 from essessey_sync.turn.wire import TERMINAL
 from essessey_sync.ws.envelope import wrap
 from essessey_sync.ws.server import PeerGone, ServerSocket
-from essessey_sync.wsgi.answer import Answer, Streamable
+from essessey_sync.wsgi.answer import Answer, Streamable, error_body, open_for_request
 from essessey_sync.wsgi.request import Environ, read_request, warn_of_sync_worker
 
 logger = logging.getLogger(__name__)
@@ -142,8 +141,7 @@ def _abandon(what: Streamable) -> None:
 
 def _open(what: Streamable, after: str | None, context: Context) -> Iterable[Event]:
     if isinstance(what, Turn):
-        # Refusing the request that started a turn would make its client start another.
-        cursor = what._open(None if what._is_new else after, limited=not what._is_new)
+        cursor = open_for_request(what, after)
         cursor.resumable = not what._is_new
         return () if cursor.log is None else cursor
     if isinstance(what, SpawnedTurn):
@@ -187,5 +185,4 @@ def _server_socket(
 
 def _refusal(status: int, code: str, message: str) -> Answer:
     headers = {"Content-Type": "application/json", "Sec-WebSocket-Version": "13"}
-    body = encode({"type": "error", "error": {"type": code, "message": message}})
-    return Answer(status, headers, body)
+    return Answer(status, headers, error_body(code, message))
