@@ -8,12 +8,12 @@ from collections import deque
 from contextlib import suppress
 
 from essessey_sync.core.protocols import Encoding
+from essessey_sync.core.threads import start_thread
 from essessey_sync.gunicorn.audience import Audience
 from essessey_sync.gunicorn.connection import BEHIND, DONE, LIVE, Connection
 from essessey_sync.gunicorn.pacer import Pacer
 from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.log import Rendering, TurnLog
-from essessey_sync.hub.run import start_thread
 from essessey_sync.sse.response import HEARTBEAT
 
 logger = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from essessey_sync.core.threads import start_thread
 from essessey_sync.hub import shutdown, verdicts
-from essessey_sync.hub.run import start_thread
 from essessey_sync.hub.runtime import Runtime
 from essessey_sync.turn.spawn import running_publishers
 

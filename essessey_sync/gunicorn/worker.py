@@ -10,12 +10,12 @@ from typing import Any
 from essessey_sync import sse
 from essessey_sync.core.process import PerProcess
 from essessey_sync.core.protocols import close_if_closable
+from essessey_sync.core.threads import start_thread
 from essessey_sync.gunicorn import internals
 from essessey_sync.gunicorn.pump import Pump
 from essessey_sync.gunicorn.stopping import Stopping
 from essessey_sync.gunicorn.unwrap import innermost, name_of
 from essessey_sync.hub.cursor import Cursor
-from essessey_sync.hub.run import start_thread
 from essessey_sync.wsgi.request import HAS_ROOM, STREAMS_A_TURN
 
 _WANTED_DESCRIPTORS = 65_536

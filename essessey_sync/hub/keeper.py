@@ -7,10 +7,11 @@ import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
+from essessey_sync.core.threads import start_thread
 from essessey_sync.hub import verdicts
 from essessey_sync.hub.health import Health
 from essessey_sync.hub.lease import Lease
-from essessey_sync.hub.run import Run, start_thread
+from essessey_sync.hub.run import Run
 from essessey_sync.hub.settings import Settings
 from essessey_sync.hub.writer import Writer
 from essessey_sync.stores.turns import TurnRecord, TurnStore

@@ -7,11 +7,11 @@ import weakref
 from contextlib import suppress
 
 from essessey_sync.core.event import Event
+from essessey_sync.core.threads import start_thread
 from essessey_sync.errors import CannotResume, StoreUnavailable
 from essessey_sync.hub import verdicts
 from essessey_sync.hub.health import Health
 from essessey_sync.hub.log import TurnLog
-from essessey_sync.hub.run import start_thread
 from essessey_sync.hub.settings import Settings
 from essessey_sync.stores.turns import VERDICT_POSITION, Chunk, State, TurnStore, unpack_events
 from essessey_sync.turn.parsed import ErrorInfo

@@ -3,9 +3,9 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
+from essessey_sync.core.threads import start_thread
 from essessey_sync.errors import TurnCancelled
 from essessey_sync.hub import verdicts
 from essessey_sync.hub.lease import Lease
@@ -77,10 +77,3 @@ class Run:
     def _produce_quietly(self) -> None:
         with suppress(Exception, SystemExit):  # It has been logged, and the turn has its error.
             self.produce_here()
-
-
-def start_thread(role: str, target: Callable[[], object]) -> threading.Thread:
-    """Start a daemon: at exit, the hub's own shutdown decides how long to wait."""
-    thread = threading.Thread(target=target, name=f"essessey-{role}", daemon=True)
-    thread.start()
-    return thread

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from essessey_sync.core.threads import start_thread
 from essessey_sync.errors import HubClosed, StoreUnavailable, TooManyTurns, TurnInProgress
 from essessey_sync.hub import verdicts
 from essessey_sync.hub.health import Health
@@ -16,7 +17,7 @@ from essessey_sync.hub.lease import Lease
 from essessey_sync.hub.logs import Logs
 from essessey_sync.hub.publisher import Job
 from essessey_sync.hub.readers import Readers
-from essessey_sync.hub.run import Run, start_thread
+from essessey_sync.hub.run import Run
 from essessey_sync.hub.settings import Settings
 from essessey_sync.stores import EventStore
 from essessey_sync.stores.turns import TurnRecord

@@ -11,6 +11,7 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from typing import Any
 
+from essessey_sync.core.threads import start_thread
 from essessey_sync.errors import EventTooLarge, TransportError
 from essessey_sync.nats.backlog import Backlog
 from essessey_sync.nats.client import Client, Listener, NatsError
@@ -45,8 +46,7 @@ class Link:
         self._stopping = asyncio.Event()
         self._last_flush_seconds = timeout
         self._undelivered: TransportError | None = None
-        self._thread = threading.Thread(target=self._run, name="essessey-nats", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("nats", self._run)
         atexit.register(self._flush_at_exit)
 
     @property

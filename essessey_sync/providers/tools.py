@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import threading
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -11,6 +10,7 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from essessey_sync.core.jsontext import encode
+from essessey_sync.core.threads import start_thread
 from essessey_sync.errors import ConfigurationError, PublicError, TurnCancelled
 from essessey_sync.turn.parsed import ParsedStream, ToolCall
 from essessey_sync.turn.publisher import Publisher
@@ -105,7 +105,7 @@ def _run_all(
     try:
         with pub.on_cancel(lambda: outcomes.put(TurnCancelled("The turn was stopped."))):
             for _ in range(min(expected, max_parallel)):
-                threading.Thread(target=work, name="essessey-tool", daemon=True).start()
+                start_thread("tool", work)
             for _ in range(expected):
                 outcome = outcomes.get()
                 if isinstance(outcome, BaseException):

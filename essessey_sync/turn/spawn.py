@@ -8,6 +8,7 @@ from essessey_sync.core.event import Event
 from essessey_sync.core.process import PerProcess
 from essessey_sync.core.protocols import BATCH_LIMIT, WaitingSource
 from essessey_sync.core.queue import EventQueue
+from essessey_sync.core.threads import start_thread
 from essessey_sync.errors import SinkClosed
 from essessey_sync.turn import wire
 from essessey_sync.turn.publisher import Context, Producer, Publisher
@@ -41,7 +42,7 @@ class SpawnedTurn(WaitingSource):
 
     def get_batch(self, timeout: float | None = None, limit: int = BATCH_LIMIT) -> list[Event]:
         if self._first_read.acquire(blocking=False):
-            threading.Thread(target=self._run, name="essessey-spawn", daemon=True).start()
+            start_thread("spawn", self._run)
         return self._queue.get_batch(timeout, limit)
 
     def close(self) -> None:

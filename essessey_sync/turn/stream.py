@@ -7,10 +7,12 @@ The first call that succeeds fixes the mode. Reading an event keeps all events u
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Literal, Self
 
 from essessey_sync.core.event import Event
 from essessey_sync.core.protocols import Closing, close_if_closable
+from essessey_sync.core.threads import start_thread
 from essessey_sync.errors import InvalidStreamEvent, ReadError, SinkClosed
 from essessey_sync.turn.accumulator import Accumulator
 from essessey_sync.turn.history import History, Revision
@@ -44,10 +46,7 @@ class Stream(Closing):
         """Read `source` on a daemon thread, which closes it and ends when the turn settles."""
         stream = cls()
         stream._source = source
-        arguments = source, iter(source)
-        threading.Thread(
-            target=stream._pump, args=arguments, name="essessey-stream", daemon=True
-        ).start()
+        start_thread("stream", partial(stream._pump, source, iter(source)))
         return stream
 
     # The producer's side

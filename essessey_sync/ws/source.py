@@ -9,6 +9,7 @@ from typing import Any
 from essessey_sync.core.event import Event
 from essessey_sync.core.protocols import BATCH_LIMIT, WaitingSource, close_if_closable
 from essessey_sync.core.queue import EventQueue
+from essessey_sync.core.threads import start_thread
 from essessey_sync.errors import SinkClosed, TransportError
 from essessey_sync.turn.wire import TERMINAL
 from essessey_sync.ws.envelope import unwrap
@@ -41,7 +42,7 @@ class WebSocketSource(WaitingSource):
 
     def get_batch(self, timeout: float | None = None, limit: int = BATCH_LIMIT) -> list[Event]:
         if self._first_read.acquire(blocking=False):
-            threading.Thread(target=self._run, name="essessey-ws", daemon=True).start()
+            start_thread("ws", self._run)
         events = self._queue.get_batch(timeout, limit)
         for event in reversed(events):
             if event.id is not None:
