@@ -46,6 +46,11 @@ def encode(value: Any) -> bytes:
     return data
 
 
+def as_text(value: Any) -> str:
+    """Return text as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else encode(value).decode()
+
+
 def mend_surrogates(text: str) -> str:
     """Join surrogate pairs into their characters, and turn orphans into U+FFFD."""
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")

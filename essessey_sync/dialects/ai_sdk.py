@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from essessey_sync.core.event import Event
-from essessey_sync.core.jsontext import NOT_JSON, encode
+from essessey_sync.core.jsontext import NOT_JSON, as_text, encode
 from essessey_sync.turn.accumulator import Accumulator
 from essessey_sync.turn.block_state import BlockState
 from essessey_sync.turn.parsed import AppEvent, ContentBlock, ParsedStream
@@ -200,7 +200,7 @@ def _outcome(result: ContentBlock) -> Json:
     content = result.get("content")
     server_error = isinstance(content, dict) and str(content.get("type")).endswith("_error")
     if result.get("is_error") or server_error:
-        text = content if isinstance(content, str) else encode(content).decode()
+        text = as_text(content)
         return {"state": "output-error", "errorText": text}
     if isinstance(content, str) and content.startswith(("{", "[")):  # Our wire has it as text.
         with suppress(*NOT_JSON):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from uuid import UUID
 
 from essessey_sync.core.extras import needs_extra
-from essessey_sync.core.jsontext import encode
+from essessey_sync.core.jsontext import as_text
 from essessey_sync.errors import PublicError, TurnCancelled, UpstreamError
 from essessey_sync.providers.formats.chat import STOP_REASONS
 from essessey_sync.providers.formats.chat_calls import CallRouter
@@ -102,7 +102,7 @@ class CallbackHandler(BaseCallbackHandler):
         call = self._claim(run.get("tool_call_id"), name) if outermost else None
         if call is None and shown:  # No model that we heard asked for it.
             call = RoundWriter(self._pub).call(run.get("tool_call_id"))
-            call.write(_as_text({"input": input_str} if inputs is None else inputs, "{}"))
+            call.write(_text_or({"input": input_str} if inputs is None else inputs, "{}"))
             call.announce(name)
             call.close()
         if call is not None:
@@ -159,7 +159,7 @@ class CallbackHandler(BaseCallbackHandler):
             self._pub.tool_result(call.id, TOOL_FAILED, is_error=True)
         else:
             value = output.content if isinstance(output, BaseMessage) else output
-            self._pub.tool_result(call.id, _as_text(value, str(value)))
+            self._pub.tool_result(call.id, _text_or(value, str(value)))
 
 
 class _Answer:
@@ -226,8 +226,8 @@ def _own_message(output: Any, call: Call) -> Any:
     return ""
 
 
-def _as_text(value: Any, fallback: str) -> str:
+def _text_or(value: Any, fallback: str) -> str:
     try:
-        return value if isinstance(value, str) else encode(value).decode()
+        return as_text(value)
     except TypeError:
         return fallback

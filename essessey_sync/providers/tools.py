@@ -9,7 +9,7 @@ from copy import deepcopy
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from essessey_sync.core.jsontext import encode
+from essessey_sync.core.jsontext import as_text
 from essessey_sync.core.threads import start_thread
 from essessey_sync.errors import ConfigurationError, PublicError, TurnCancelled
 from essessey_sync.turn.parsed import ParsedStream, ToolCall
@@ -125,7 +125,7 @@ def _run(pub: Publisher, call: ToolCall, tool: Tool | None) -> _Result:
     try:
         with pub.context():
             value = tool(**deepcopy(call.input))  # The round keeps what the model said.
-            text = value if isinstance(value, str) else encode(value).decode()
+            text = as_text(value)
     except TurnCancelled:
         raise
     except Exception as error:

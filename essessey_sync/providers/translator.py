@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from essessey_sync.core.jsontext import encode
+from essessey_sync.core.jsontext import as_text
 from essessey_sync.providers.writer import RoundWriter
 from essessey_sync.turn.parsed import Usage
 
@@ -69,6 +69,4 @@ def inclusive_usage(prompt: int, output: int, total: int, read: int, written: in
 
 def argument_text(arguments: object) -> str:
     """Return arguments as JSON text. Some hosts send the value itself."""
-    if arguments is None or isinstance(arguments, str):
-        return arguments or ""
-    return encode(arguments).decode()
+    return "" if arguments is None else as_text(arguments)

@@ -9,7 +9,6 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from enum import Enum
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -21,12 +20,11 @@ from essessey_sync.errors import PublicError, TurnCancelled, UnsupportedFormat, 
 from essessey_sync.providers.connection import Connection
 from essessey_sync.providers.translator import Json
 from essessey_sync.providers.writer import parse_json
-from essessey_sync.sse.parser import SSESource
+from essessey_sync.sse.parser import SSESource, file_chunks
 from essessey_sync.turn.publisher import Publisher
 
 logger = logging.getLogger(__name__)
 
-_READ_SIZE = 64 * 1024
 _MAX_FRAME_BYTES = 64 * 1024 * 1024  # A generated image comes in one frame.
 _BYTES = (bytes, bytearray, memoryview)
 # What SDK helpers add to each event. A snapshot repeats the whole answer so far.
@@ -105,10 +103,8 @@ class Upstream:
             items = upstream.iter_bytes()
         elif hasattr(upstream, "iter_content"):
             items = upstream.iter_content(None)
-        elif read := getattr(upstream, "read1", None) or getattr(upstream, "read", None):
-            items = iter(partial(read, _READ_SIZE), b"")
         else:
-            items = self._open_iterable(upstream)
+            items = file_chunks(upstream) or self._open_iterable(upstream)
         return items
 
     def _open_iterable(self, upstream: Any) -> Iterable[Any]:

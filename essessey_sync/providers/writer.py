@@ -7,7 +7,7 @@ from typing import Any
 from essessey_sync.turn.block import Block
 from essessey_sync.turn.parsed import ContentBlock, Usage
 from essessey_sync.turn.publisher import Publisher
-from essessey_sync.turn.wire import CUT_OFF, MAX_DELTA_CHARS
+from essessey_sync.turn.wire import CUT_OFF, LOST_DELTA, MAX_DELTA_CHARS
 
 PROVIDER = "provider"
 """The key under which a block keeps what only its own provider may be sent back."""
@@ -106,7 +106,7 @@ class Call(Part):
 
     def report_loss(self) -> None:
         """Tell every reader that the call must not be run."""
-        self.begin().delta({"type": "lost_delta"})
+        self.begin().delta({"type": LOST_DELTA})
 
     def close(self) -> None:
         if not self.closed and (self.lost if self.name else not self.empty):

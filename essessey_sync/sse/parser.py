@@ -158,10 +158,14 @@ class SSESource(Closing):
 def _chunks(stream: Any) -> Iterator[bytes]:
     if isinstance(stream, bytes | bytearray | memoryview | str):
         return iter([_as_bytes(stream)])
+    return file_chunks(stream) or iter(stream)
+
+
+def file_chunks(file: object) -> Iterator[bytes] | None:
+    """Return a binary file's bytes as they come, or None if it is not a file."""
     # A buffered file's `read` would wait until it has the whole size.
-    read = getattr(stream, "read1", None) or getattr(stream, "read", None)
-    chunks: Iterator[bytes] = iter(partial(read, _READ_SIZE), b"") if read else iter(stream)
-    return chunks
+    read = getattr(file, "read1", None) or getattr(file, "read", None)
+    return iter(partial(read, _READ_SIZE), b"") if read else None
 
 
 def _without_bom(chunks: Iterator[bytes]) -> Iterator[bytes]:

@@ -90,7 +90,7 @@ class Block(Closing):
     def _disown_if_empty(self) -> None:
         """A call that is stopped before its arguments would read as a whole one with none."""
         if not (self._state.arguments.strip() or self._state.damaged):
-            payload = wire.payload(BLOCK_DELTA, index=self.index, delta={"type": "lost_delta"})
+            payload = wire.payload(BLOCK_DELTA, index=self.index, delta={"type": wire.LOST_DELTA})
             self._outbox.record(BLOCK_DELTA, payload)
 
     def _send(self, text: str) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from essessey_sync.core.jsontext import NOT_JSON, encode
+from essessey_sync.core.jsontext import NOT_JSON, as_text, encode
 from essessey_sync.turn import wire
 from essessey_sync.turn.parsed import ContentBlock, ToolCall
 
@@ -46,7 +46,7 @@ class BlockState:
         self._strings: dict[str, list[str]] = {}
         self._lists: dict[str, list[Any]] = {}
         if self.type in _CONTENT_FIELDS and (carried := start.get(_CONTENT_FIELDS[self.type])):
-            self.parts.append(carried if isinstance(carried, str) else encode(carried).decode())
+            self.parts.append(as_text(carried))
 
     @property
     def content(self) -> str:
@@ -73,7 +73,7 @@ class BlockState:
             self._lists.setdefault("citations", []).append(delta["citation"])
         elif delta["type"] == "signature_delta":
             self.start = {**self.start, "signature": delta["signature"]}
-        elif delta["type"] == "lost_delta":  # The producer itself missed a fragment.
+        elif delta["type"] == wire.LOST_DELTA:
             self.damaged = True
         else:
             for field, value in delta.items():

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from types import TracebackType
 from typing import Any, Self
 
-from essessey_sync.core.jsontext import encode
+from essessey_sync.core.jsontext import as_text
 from essessey_sync.core.protocols import Sink
 from essessey_sync.errors import ProtocolError, PublicError, TurnCancelled
 from essessey_sync.turn import wire
@@ -121,7 +121,7 @@ class Publisher:
 
     def tool_call(self, id: str, name: str, input: Any = None) -> None:
         """Publish a whole call. `input` is its arguments, as a value or as JSON text."""
-        arguments = _as_text({} if input is None else input)
+        arguments = as_text({} if input is None else input)
         with self._lock, self.open_tool_call(id, name) as call:
             call.write_unchecked(arguments)  # Or a cancel could leave it whole, and empty.
 
@@ -137,7 +137,7 @@ class Publisher:
 
     def tool_result(self, id: str, result: Any, *, is_error: bool = False) -> None:
         """Answer a call. Text is sent as it is, and any other value as JSON."""
-        text = _as_text(result)
+        text = as_text(result)
         flag = {"is_error": True} if is_error else {}
         start = {"type": "tool_result", "tool_use_id": id, **flag}
         with self._lock, self.open_block(start) as block:
@@ -319,10 +319,6 @@ class Publisher:
             self._passing_thoughts = []
         for block in closing:
             block.close()
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else encode(value).decode()
 
 
 def _check_stop_reason(stop_reason: str) -> None:

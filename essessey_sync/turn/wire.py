@@ -24,6 +24,7 @@ PROTOCOL_NAMES = TERMINAL.union(
 STOP_REASONS = frozenset(
     {"end_turn", "tool_use", "max_tokens", "stop_sequence", "refusal", "pause_turn", "cancelled"}
 )
+LOST_DELTA = "lost_delta"  # The delta that says a call lacks some of its arguments.
 CUT_OFF = "error"
 """How a round ended when its provider failed. It is never a turn's stop reason."""
 
