@@ -1,4 +1,4 @@
-"""Fixtures for every store, and for the oldest gunicorn."""
+"""Fixtures that several folders share."""
 
 import os
 import secrets
@@ -7,9 +7,26 @@ from pathlib import Path
 
 import pytest
 
-from essessey_sync import Hub, stores
+from essessey_sync import Hub, InMemorySink, Publisher, stores
 from tests.support.corpus import ROOT
-from tests.support.servers import missing, redis_server
+from tests.support.servers import chromium, missing, redis_server
+
+
+@pytest.fixture
+def sink():
+    return InMemorySink()
+
+
+@pytest.fixture
+def pub(sink):
+    return Publisher(sink)
+
+
+# Not for the session: Playwright's event loop would stay running under other modules' tests.
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture(scope="session")

@@ -15,10 +15,12 @@ from flask import Flask, request
 
 from essessey_sync.flask import FlaskHub, sse_response
 from tests.apps import scripts
+from tests.apps.flask_routes import add_follow_stop_and_stats
 from tests.apps.steps import stepwise
 
 app = Flask(__name__)
 hub = FlaskHub(app, **scripts.hub_options())
+add_follow_stop_and_stats(app, hub)
 
 
 @app.before_request
@@ -49,22 +51,6 @@ def send_job(id):
     for _ in range(2):
         answer.delay(turn.id)
     return sse_response(turn)
-
-
-@app.get("/turn/<id>")
-def follow(id):
-    return sse_response(hub.get(id, owner=1))
-
-
-@app.delete("/turn/<id>")
-def stop(id):
-    hub.get(id, owner=1).cancel()
-    return "", 204
-
-
-@app.get("/stats")
-def stats():
-    return scripts.stats(hub)
 
 
 if os.environ.get("START_AT_IMPORT"):

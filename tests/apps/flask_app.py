@@ -6,30 +6,19 @@ from flask import Flask, request
 
 from essessey_sync.flask import FlaskHub, sse_response
 from tests.apps import scripts
+from tests.apps.flask_routes import add_follow_stop_and_stats
 
 
-def create_app(**options):
+def create_app():
     app = Flask(__name__)
-    hub = app.hub = FlaskHub(app, **scripts.hub_options() | options)
+    hub = app.hub = FlaskHub(app, **scripts.hub_options())
+    add_follow_stop_and_stats(app, hub)
 
     @app.get("/ask/<id>")
     @app.post("/turn/<id>")
     def ask(id):
         produce = scripts.producer(request.args)
         return sse_response(hub.start(produce, stream_id=id, owner=1, on_finish=scripts.save))
-
-    @app.get("/turn/<id>")
-    def follow(id):
-        return sse_response(hub.get(id, owner=1))
-
-    @app.delete("/turn/<id>")
-    def stop(id):
-        hub.get(id, owner=1).cancel()
-        return "", 204
-
-    @app.get("/stats")
-    def stats():
-        return scripts.stats(hub)
 
     @app.post("/v1/messages")  # Where Anthropic's SDKs post.
     def messages():

@@ -1,16 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.servers import chromium
-
 expect.set_options(timeout=30_000)
-
-
-# Not for the session: Playwright's event loop would stay running under other modules' tests.
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture

@@ -1,17 +1,6 @@
 import pytest
 
-from essessey_sync import InMemorySink, Publisher
 from tests.providers.hosts import Sdks
-
-
-@pytest.fixture
-def sink():
-    return InMemorySink()
-
-
-@pytest.fixture
-def pub(sink):
-    return Publisher(sink)
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import secrets
 import pytest
 
 from tests.apps.scripts import counted
-from tests.support.servers import OUR_WORKER, chromium, gunicorn, nginx
+from tests.support.servers import OUR_WORKER, gunicorn, nginx
 from tests.support.site import APPS, app_env, message, request
 
 pytestmark = pytest.mark.slow
@@ -41,12 +41,6 @@ def site(scratch, framework="flask", **hub_options):
 def server(scratch):
     with site(scratch, max_turn_bytes=10_000) as server:
         yield server
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture

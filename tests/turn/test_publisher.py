@@ -7,7 +7,6 @@ from markupsafe import Markup
 
 from essessey_sync import (
     ErrorInfo,
-    InMemorySink,
     MultiSink,
     ProtocolError,
     PublicError,
@@ -18,16 +17,6 @@ from essessey_sync import (
 )
 from tests.support.turns import published, rich_turn
 from tests.support.waiting import in_thread, wait_until
-
-
-@pytest.fixture
-def sink():
-    return InMemorySink()
-
-
-@pytest.fixture
-def pub(sink):
-    return Publisher(sink)
 
 
 def names(events):

@@ -1,21 +1,14 @@
 import pytest
 
 from essessey_sync import (
-    InMemorySink,
     LineStreamer,
     ProtocolError,
-    Publisher,
     TextStreamer,
     ThinkingStreamer,
     TurnCancelled,
 )
 
 KINDS = [TextStreamer, ThinkingStreamer, LineStreamer]
-
-
-@pytest.fixture
-def pub():
-    return Publisher(InMemorySink())
 
 
 def contents(pub):
