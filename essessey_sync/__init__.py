@@ -36,10 +36,9 @@ from essessey_sync.errors import (
 from essessey_sync.hub.hub import Hub
 from essessey_sync.hub.names import ANYONE
 from essessey_sync.hub.turn import Turn
-from essessey_sync.stores import EventStore, InMemoryEventStore
-from essessey_sync.turn.block import Block
-from essessey_sync.turn.flat_events import StreamEvent, stream_events
-from essessey_sync.turn.parsed import (
+from essessey_sync.message.block import Block
+from essessey_sync.message.flat_events import StreamEvent, stream_events
+from essessey_sync.message.parsed import (
     AppEvent,
     ErrorInfo,
     Execution,
@@ -48,12 +47,12 @@ from essessey_sync.turn.parsed import (
     ToolCall,
     Usage,
 )
-from essessey_sync.turn.publisher import Publisher
-from essessey_sync.turn.reassemble import reassemble
-from essessey_sync.turn.spawn import spawn
-from essessey_sync.turn.stream import Stream
-from essessey_sync.turn.streamers import LineStreamer, TextStreamer, ThinkingStreamer
-from essessey_sync.turn.typed_events import (
+from essessey_sync.message.publisher import Publisher
+from essessey_sync.message.reassemble import reassemble
+from essessey_sync.message.spawn import spawn
+from essessey_sync.message.stream import Stream
+from essessey_sync.message.streamers import LineStreamer, TextStreamer, ThinkingStreamer
+from essessey_sync.message.typed_events import (
     CustomEvent,
     DoneEvent,
     ErrorEvent,
@@ -70,6 +69,7 @@ from essessey_sync.turn.typed_events import (
     ToolResultEvent,
     TypedEvent,
 )
+from essessey_sync.stores import EventStore, InMemoryEventStore
 
 __all__ = [
     "ANYONE",

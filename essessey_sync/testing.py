@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
+from essessey_sync.message.parsed import ParsedStream
+from essessey_sync.message.reassemble import reassemble
 from essessey_sync.sse import SSESource
-from essessey_sync.turn.parsed import ParsedStream
-from essessey_sync.turn.reassemble import reassemble
 
 
 def read(response: Any) -> ParsedStream:

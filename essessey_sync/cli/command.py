@@ -14,10 +14,10 @@ from essessey_sync.cli.saved import saved_events
 from essessey_sync.cli.terminal import Terminal, harmless
 from essessey_sync.core.event import Event
 from essessey_sync.errors import EssesseyError
+from essessey_sync.message.accumulator import Accumulator
+from essessey_sync.message.parsed import ParsedStream
+from essessey_sync.message.reassemble import source_error
 from essessey_sync.sse import connect
-from essessey_sync.turn.accumulator import Accumulator
-from essessey_sync.turn.parsed import ParsedStream
-from essessey_sync.turn.reassemble import source_error
 
 COMPLETED, NOT_COMPLETED, UNREADABLE, INTERRUPTED = 0, 1, 2, 130
 

@@ -9,12 +9,12 @@ from typing import BinaryIO
 from essessey_sync.core.event import Event
 from essessey_sync.core.jsontext import NOT_JSON, encode
 from essessey_sync.errors import UnsupportedFormat, UpstreamError
+from essessey_sync.message import wire
+from essessey_sync.message.parsed import ErrorInfo
+from essessey_sync.message.publisher import Publisher
+from essessey_sync.message.spawn import spawn
 from essessey_sync.providers import relay
 from essessey_sync.sse import SSESource
-from essessey_sync.turn import wire
-from essessey_sync.turn.parsed import ErrorInfo
-from essessey_sync.turn.publisher import Publisher
-from essessey_sync.turn.spawn import spawn
 
 _READ_SIZE = 64 * 1024
 

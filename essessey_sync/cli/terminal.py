@@ -5,8 +5,8 @@ import re
 from typing import TextIO
 
 from essessey_sync.core.jsontext import encode
-from essessey_sync.turn.accumulator import Accumulator, Change
-from essessey_sync.turn.block_state import BlockState
+from essessey_sync.message.accumulator import Accumulator, Change
+from essessey_sync.message.block_state import BlockState
 
 # C0 but tab and newline, DEL, C1, and the overrides and isolates that reorder a line.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")

@@ -17,4 +17,4 @@ class Dialect(NamedTuple):
     headers: Mapping[str, str]
 
 
-DIALECTS = {"ai-sdk": Dialect(ai_sdk.Translator, ai_sdk.HEADERS)}
+DIALECTS = {"ai-sdk": Dialect(ai_sdk.UiChunks, ai_sdk.HEADERS)}

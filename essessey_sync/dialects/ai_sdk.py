@@ -15,9 +15,9 @@ import msgspec
 
 from essessey_sync.core.event import Event
 from essessey_sync.core.jsontext import NOT_JSON, as_text, encode
-from essessey_sync.turn.accumulator import Accumulator
-from essessey_sync.turn.block_state import BlockState
-from essessey_sync.turn.parsed import AppEvent, ContentBlock, ParsedStream
+from essessey_sync.message.accumulator import Accumulator
+from essessey_sync.message.block_state import BlockState
+from essessey_sync.message.parsed import AppEvent, ContentBlock, ParsedStream
 
 Json = dict[str, Any]
 
@@ -36,7 +36,7 @@ _BAD_INPUT = "The tool's input is incomplete or not valid."
 _CUT_OFF = "The answer was cut off."
 
 
-class Translator:
+class UiChunks:
     """Call it with each event of one turn. It returns that event's chunks, as unnamed events."""
 
     def __init__(self) -> None:

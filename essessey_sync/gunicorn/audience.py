@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable
 from time import monotonic
 
-from essessey_sync.gunicorn.connection import DONE, LIVE, Connection
 from essessey_sync.gunicorn.pacer import Pacer
+from essessey_sync.gunicorn.reader_socket import DONE, LIVE, ReaderSocket
 from essessey_sync.hub.log import TurnLog
 from essessey_sync.sse.response import HEARTBEAT
 
@@ -19,7 +19,11 @@ class Audience:
     """
 
     def __init__(
-        self, log: TurnLog, heartbeat: float, pacer: Pacer, on_change: Callable[[Connection], None]
+        self,
+        log: TurnLog,
+        heartbeat: float,
+        pacer: Pacer,
+        on_change: Callable[[ReaderSocket], None],
     ) -> None:
         """`on_change` is told of a connection that stops being live at a write to all."""
         self.events = log.events
@@ -29,24 +33,24 @@ class Audience:
         self._pacer = pacer
         self._on_change = on_change
         self._lock = threading.Lock()  # Guards the two below, and the connections.
-        self.connections: dict[Connection, None] = {}
+        self.connections: dict[ReaderSocket, None] = {}
         self._heard_at = monotonic()  # When every live connection was last sent some bytes.
 
-    def add(self, connection: Connection) -> None:
+    def add(self, connection: ReaderSocket) -> None:
         with self._lock:
             if not self.connections:
                 self._log.watch(self._on_event)
             self.connections[connection] = None
         self.resume(connection)
 
-    def remove(self, connection: Connection) -> None:
+    def remove(self, connection: ReaderSocket) -> None:
         """After this, no other thread writes to the connection."""
         with self._lock:
             del self.connections[connection]
             if not self.connections:
                 self._log.unwatch(self._on_event)
 
-    def resume(self, connection: Connection) -> None:
+    def resume(self, connection: ReaderSocket) -> None:
         """Write to one connection, which may be behind."""
         with self._lock:
             if connection.state is not DONE:

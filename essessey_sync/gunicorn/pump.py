@@ -10,8 +10,8 @@ from contextlib import suppress
 from essessey_sync.core.protocols import Encoding
 from essessey_sync.core.threads import start_thread
 from essessey_sync.gunicorn.audience import Audience
-from essessey_sync.gunicorn.connection import BEHIND, DONE, LIVE, Connection
 from essessey_sync.gunicorn.pacer import Pacer
+from essessey_sync.gunicorn.reader_socket import BEHIND, DONE, LIVE, ReaderSocket
 from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.log import Rendering, TurnLog
 from essessey_sync.sse.response import HEARTBEAT
@@ -31,8 +31,8 @@ class Pump:
     """
 
     def __init__(self) -> None:
-        self._held: set[Connection] = set()
-        self._changes: deque[Connection] = deque()  # New, or no longer live.
+        self._held: set[ReaderSocket] = set()
+        self._changes: deque[ReaderSocket] = deque()  # New, or no longer live.
         self._woken = False
         self._pacer = Pacer(self._wake)
         self._wake_reader, self._wake_writer = os.pipe()
@@ -41,8 +41,8 @@ class Pump:
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._wake_reader, selectors.EVENT_READ)
         self._audiences: dict[Rendering, Audience] = {}
-        self._joined: dict[Connection, int] = {}  # With the events that each is registered for.
-        self._waiting: set[Connection] = set()  # Those that are not live.
+        self._joined: dict[ReaderSocket, int] = {}  # With the events that each is registered for.
+        self._waiting: set[ReaderSocket] = set()  # Those that are not live.
         self._tick = _MAX_TICK_SECONDS
         start_thread("pump", self._loop)
 
@@ -55,7 +55,7 @@ class Pump:
 
         It waits for no audience, since a write to a large one would hold up the request threads.
         """
-        connection = Connection(fd, chunked, cursor, log, log.rendering(encoding))
+        connection = ReaderSocket(fd, chunked, cursor, log, log.rendering(encoding))
         cursor.taken_over = True
         self._held.add(connection)
         connection.rendering.encode_until(cursor.position)  # Or the next event's writer would.
@@ -70,7 +70,7 @@ class Pump:
             with suppress(BlockingIOError):
                 os.write(self._wake_writer, b"!")
 
-    def _changed(self, connection: Connection) -> None:
+    def _changed(self, connection: ReaderSocket) -> None:
         self._changes.append(connection)
         self._wake()
 
@@ -96,17 +96,17 @@ class Pump:
                 time.sleep(_FAILURE_PAUSE_SECONDS)
                 wait = 0
 
-    def _on_ready(self, connection: Connection, events: int) -> None:
+    def _on_ready(self, connection: ReaderSocket, events: int) -> None:
         if events & selectors.EVENT_READ and not connection.discard_input():
             self._close(connection)
         elif events & selectors.EVENT_WRITE:
             self._resume(connection)
 
-    def _resume(self, connection: Connection) -> None:
+    def _resume(self, connection: ReaderSocket) -> None:
         self._audiences[connection.rendering].resume(connection)
         self._update(connection)
 
-    def _update(self, connection: Connection) -> None:
+    def _update(self, connection: ReaderSocket) -> None:
         """Act on the connection's state. If another thread changes it, this is called again."""
         if connection not in self._held:
             return
@@ -125,7 +125,7 @@ class Pump:
             logger.exception("A stream of turn %s cannot be watched.", connection.log.turn_id)
             self._close(connection)
 
-    def _join(self, connection: Connection) -> None:
+    def _join(self, connection: ReaderSocket) -> None:
         settings = connection.cursor.settings
         self._tick = min(self._tick, settings.heartbeat / 2, settings.stall_timeout / 2)
         if connection.rendering not in self._audiences:
@@ -134,7 +134,7 @@ class Pump:
         self._joined[connection] = 0
         self._audiences[connection.rendering].add(connection)
 
-    def _listen(self, connection: Connection, *, for_room: bool) -> None:
+    def _listen(self, connection: ReaderSocket, *, for_room: bool) -> None:
         events = selectors.EVENT_READ | (selectors.EVENT_WRITE if for_room else 0)
         if not self._joined[connection]:
             self._selector.register(connection.socket, events, connection)
@@ -155,7 +155,7 @@ class Pump:
             if connection in self._waiting and now - connection.waiting_since > patience:
                 self._close(connection)
 
-    def _close(self, connection: Connection) -> None:
+    def _close(self, connection: ReaderSocket) -> None:
         audience = self._audiences[connection.rendering]
         audience.remove(connection)
         if not audience.connections:

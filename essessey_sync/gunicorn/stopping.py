@@ -7,7 +7,7 @@ from functools import partial
 from essessey_sync.core.threads import start_thread
 from essessey_sync.hub import shutdown, verdicts
 from essessey_sync.hub.runtime import Runtime
-from essessey_sync.turn.spawn import running_publishers
+from essessey_sync.message.spawn import running_publishers
 
 _POLL_SECONDS = 0.05
 

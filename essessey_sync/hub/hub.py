@@ -17,11 +17,11 @@ from essessey_sync.hub.publisher import Job, OnFinish
 from essessey_sync.hub.runtime import Runtime
 from essessey_sync.hub.settings import Options, Settings
 from essessey_sync.hub.turn import NoTurn, Turn, make_job
+from essessey_sync.message.outbox import split_event_id
+from essessey_sync.message.publisher import Producer, mint_id
 from essessey_sync.stores import EventStore
 from essessey_sync.stores.base import key_for
 from essessey_sync.stores.turns import TurnRecord
-from essessey_sync.turn.outbox import split_event_id
-from essessey_sync.turn.publisher import Producer, mint_id
 
 logger = logging.getLogger(__name__)
 

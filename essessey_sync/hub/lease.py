@@ -7,8 +7,8 @@ from collections.abc import Callable
 from essessey_sync.core.event import Event
 from essessey_sync.hub import verdicts
 from essessey_sync.hub.log import TurnLog
+from essessey_sync.message.parsed import ErrorInfo
 from essessey_sync.stores.turns import Batch, TurnRecord, pack_events
-from essessey_sync.turn.parsed import ErrorInfo
 
 _MAX_BATCH_EVENTS = 8192
 _BATCH_BYTES = 1024 * 1024  # What a full batch aims at.

@@ -13,8 +13,8 @@ from essessey_sync.hub import verdicts
 from essessey_sync.hub.health import Health
 from essessey_sync.hub.log import TurnLog
 from essessey_sync.hub.settings import Settings
+from essessey_sync.message.parsed import ErrorInfo
 from essessey_sync.stores.turns import VERDICT_POSITION, Chunk, State, TurnStore, unpack_events
-from essessey_sync.turn.parsed import ErrorInfo
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,5 @@
 """The publisher of a hub's turn, and the order in which that turn ends."""
 
-import copy
 import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -11,9 +10,9 @@ from essessey_sync.errors import TurnTooLarge
 from essessey_sync.hub import verdicts
 from essessey_sync.hub.lease import Lease
 from essessey_sync.hub.log import TurnLog
-from essessey_sync.turn import wire
-from essessey_sync.turn.parsed import ParsedStream
-from essessey_sync.turn.publisher import Context, Producer, Publisher
+from essessey_sync.message import wire
+from essessey_sync.message.parsed import ParsedStream
+from essessey_sync.message.publisher import Context, Producer, Publisher
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +46,7 @@ class HubPublisher(Publisher):
             model=lease.record.model,
             context=context,
             epoch=lease.record.id,
+            on_ending=self._conclude,
         )
 
     def raise_if_not_saved(self) -> None:
@@ -57,7 +57,7 @@ class HubPublisher(Publisher):
         try:
             ending = self._save(ending)
             self._output.held = []
-            super()._conclude(ending)
+            self.send_ending(ending)
             self._lease.finish(self._output.held)
             for event in self._lease.wait_for_outcome():
                 self._output.tell_sinks(event)
@@ -70,20 +70,12 @@ class HubPublisher(Publisher):
             return ending
         try:
             with self.context():
-                self._on_finish(self._preview(ending))
+                self._on_finish(self.preview(ending))
         except BaseException as failure:
             logger.exception("on_finish failed for turn %s.", self._lease.record.id)
             self._save_failure = failure
             return wire.Ending(error=wire.public_error(failure))
         return ending
-
-    def _preview(self, ending: wire.Ending) -> ParsedStream:
-        """Return the message that readers will have if the turn ends this way."""
-        with self._lock:
-            message = copy.copy(self._message)  # An ending changes no block.
-            for name, payload in ending.payloads(message.usage):
-                message.feed(Event(name, payload))
-            return message.snapshot()
 
 
 class _Output:

@@ -11,9 +11,9 @@ from essessey_sync.hub import verdicts
 from essessey_sync.hub.lease import Lease
 from essessey_sync.hub.publisher import HubPublisher, Job
 from essessey_sync.hub.settings import Settings
-from essessey_sync.turn.parsed import ErrorInfo
-from essessey_sync.turn.publisher import Context
-from essessey_sync.turn.spawn import call_producer
+from essessey_sync.message.parsed import ErrorInfo
+from essessey_sync.message.publisher import Context
+from essessey_sync.message.spawn import call_producer
 
 logger = logging.getLogger(__name__)
 

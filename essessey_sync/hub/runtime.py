@@ -19,10 +19,10 @@ from essessey_sync.hub.publisher import Job
 from essessey_sync.hub.readers import Readers
 from essessey_sync.hub.run import Run
 from essessey_sync.hub.settings import Settings
+from essessey_sync.message.parsed import ErrorInfo
+from essessey_sync.message.publisher import mint_id
 from essessey_sync.stores import EventStore
 from essessey_sync.stores.turns import TurnRecord
-from essessey_sync.turn.parsed import ErrorInfo
-from essessey_sync.turn.publisher import mint_id
 
 logger = logging.getLogger(__name__)
 

@@ -13,14 +13,14 @@ from essessey_sync.hub.names import ANYONE, Anyone, is_turn_id
 from essessey_sync.hub.publisher import Job, OnFinish
 from essessey_sync.hub.runtime import Runtime
 from essessey_sync.hub.settings import require_positive
+from essessey_sync.message.accumulator import Accumulator
+from essessey_sync.message.outbox import split_event_id
+from essessey_sync.message.parsed import ParsedStream
+from essessey_sync.message.publisher import Producer
+from essessey_sync.message.reassemble import settled
+from essessey_sync.message.spawn import check_producer
+from essessey_sync.message.wire import public_error
 from essessey_sync.stores.turns import TurnRecord
-from essessey_sync.turn.accumulator import Accumulator
-from essessey_sync.turn.outbox import split_event_id
-from essessey_sync.turn.parsed import ParsedStream
-from essessey_sync.turn.publisher import Producer
-from essessey_sync.turn.reassemble import settled
-from essessey_sync.turn.spawn import check_producer
-from essessey_sync.turn.wire import public_error
 
 _is_number = re.compile(r"[0-9]{1,15}").fullmatch
 

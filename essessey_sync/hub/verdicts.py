@@ -1,10 +1,10 @@
 """The errors with which the hub itself ends a turn."""
 
 from essessey_sync.core.event import Event
+from essessey_sync.message import wire
+from essessey_sync.message.outbox import join_event_id
+from essessey_sync.message.parsed import ErrorInfo
 from essessey_sync.stores import turns
-from essessey_sync.turn import wire
-from essessey_sync.turn.outbox import join_event_id
-from essessey_sync.turn.parsed import ErrorInfo
 
 RESERVED_NUMBER = "lost"
 

@@ -8,7 +8,7 @@ from uuid import UUID
 
 from essessey_sync.core.event import Event
 from essessey_sync.errors import ConfigurationError
-from essessey_sync.turn.outbox import split_event_id
+from essessey_sync.message.outbox import split_event_id
 
 Prefix = str | Sequence[str | int | UUID]
 Headers = dict[str, str]

@@ -12,8 +12,8 @@ from collections.abc import Callable
 
 from essessey_sync.core.event import Event
 from essessey_sync.errors import EventsLost, SlowConsumer
+from essessey_sync.message.wire import MESSAGE_START, TERMINAL
 from essessey_sync.nats.envelope import turn_of
-from essessey_sync.turn.wire import MESSAGE_START, TERMINAL
 
 
 class Sequencer:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from essessey_sync.core.event import Event
+from essessey_sync.message.wire import TERMINAL
 from essessey_sync.nats.connection import NatsConnection
 from essessey_sync.nats.envelope import Prefix, headers_for, spell_prefix, subject_for, turn_of
-from essessey_sync.turn.wire import TERMINAL
 
 _ASYNC_CLIENT = (
     "This NATS client is async, so nothing would be sent. Use essessey_sync.nats.connect(url)."

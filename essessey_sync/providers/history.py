@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from essessey_sync.core.jsontext import encode
+from essessey_sync.message.parsed import ContentBlock, Execution, ParsedStream, ToolCall
+from essessey_sync.providers.round_writer import PROVIDER
 from essessey_sync.providers.translator import Json
-from essessey_sync.providers.writer import PROVIDER
-from essessey_sync.turn.parsed import ContentBlock, Execution, ParsedStream, ToolCall
 
 _NO_RESULT = "The tool call was interrupted and has no result."
 

@@ -11,14 +11,14 @@ from uuid import UUID
 from essessey_sync.core.extras import needs_extra
 from essessey_sync.core.jsontext import as_text
 from essessey_sync.errors import PublicError, TurnCancelled, UpstreamError
+from essessey_sync.message.publisher import Publisher
+from essessey_sync.message.wire import CUT_OFF
 from essessey_sync.providers.formats.chat import STOP_REASONS
 from essessey_sync.providers.formats.chat_calls import CallRouter
 from essessey_sync.providers.formats.chat_reasoning import Reasoning, write_content
+from essessey_sync.providers.round_writer import Call, RoundWriter
 from essessey_sync.providers.tools import TOOL_FAILED, error_text
 from essessey_sync.providers.translator import count, inclusive_usage
-from essessey_sync.providers.writer import Call, RoundWriter
-from essessey_sync.turn.publisher import Publisher
-from essessey_sync.turn.wire import CUT_OFF
 
 with needs_extra("langchain"):
     from langchain_core.callbacks import BaseCallbackHandler

@@ -9,13 +9,13 @@ from typing import Any
 import msgspec
 
 from essessey_sync.errors import ProtocolError, TurnCancelled, UnsupportedFormat, UpstreamError
+from essessey_sync.message import wire
+from essessey_sync.message.parsed import ParsedStream
+from essessey_sync.message.publisher import Publisher
 from essessey_sync.providers.formats import FORMATS, detect_format, format_named
+from essessey_sync.providers.round_writer import RoundWriter
 from essessey_sync.providers.translator import Json, Translator
 from essessey_sync.providers.upstream import Signal, Upstream
-from essessey_sync.providers.writer import RoundWriter
-from essessey_sync.turn import wire
-from essessey_sync.turn.parsed import ParsedStream
-from essessey_sync.turn.publisher import Publisher
 
 logger = logging.getLogger(__name__)
 

@@ -1,19 +1,21 @@
 """Running the tools that a round asked for."""
 
+import contextvars
 import inspect
 import logging
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from copy import deepcopy
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from essessey_sync.core.jsontext import as_text
 from essessey_sync.core.threads import start_thread
 from essessey_sync.errors import ConfigurationError, PublicError, TurnCancelled
-from essessey_sync.turn.parsed import ParsedStream, ToolCall
-from essessey_sync.turn.publisher import Publisher
+from essessey_sync.message.parsed import ParsedStream, ToolCall
+from essessey_sync.message.publisher import Publisher
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +30,9 @@ class _Result(NamedTuple):
     call_id: str
     text: str
     is_error: bool
+
+
+_Job = Callable[[], _Result]
 
 
 def run_tools(
@@ -45,20 +50,20 @@ def run_tools(
     if round.stop_reason != "tool_use":
         return round.stop_reason == "pause_turn"
     runnable = {call.id for call in round.runnable_tool_calls}
-    waiting: deque[ToolCall] = deque()
+    waiting: deque[_Job] = deque()
     for call in round.tool_calls:
         if not pub.has_tool_call(call.id):
             raise ConfigurationError("The round is not of this turn. Pass what relay() returned.")
         if pub.has_tool_result(call.id):
             continue
         if call.id in runnable:
-            waiting.append(call)
+            waiting.append(_prepare(pub, call, tools.get(call.name)))
         else:
             pub.tool_result(call.id, _BAD_ARGUMENTS, is_error=True)
     if pub.eager:
-        _run_here(pub, waiting, tools)
+        _run_here(pub, waiting)
     else:
-        _run_all(pub, waiting, tools, max_parallel)
+        _run_all(pub, waiting, max_parallel)
     return bool(round.tool_calls)
 
 
@@ -79,24 +84,22 @@ def _check(round: object, tools: object, max_parallel: int) -> None:
         raise ConfigurationError(f"max_parallel must be at least 1, not {max_parallel}.")
 
 
-def _run_here(pub: Publisher, calls: deque[ToolCall], tools: Mapping[str, Tool]) -> None:
+def _run_here(pub: Publisher, jobs: deque[_Job]) -> None:
     """Another thread would have its own database connection, outside the test's transaction."""
-    for call in calls:
-        result = _run(pub, call, tools.get(call.name))
-        pub.tool_result(call.id, result.text, is_error=result.is_error)
+    for job in jobs:
+        result = job()
+        pub.tool_result(result.call_id, result.text, is_error=result.is_error)
 
 
-def _run_all(
-    pub: Publisher, waiting: deque[ToolCall], tools: Mapping[str, Tool], max_parallel: int
-) -> None:
+def _run_all(pub: Publisher, waiting: deque[_Job], max_parallel: int) -> None:
     outcomes: SimpleQueue[_Result | BaseException] = SimpleQueue()
 
     def work() -> None:
         with suppress(IndexError):  # Nothing is waiting.
             while not pub.cancelled:
-                call = waiting.popleft()
+                job = waiting.popleft()
                 try:
-                    outcomes.put(_run(pub, call, tools.get(call.name)))
+                    outcomes.put(job())
                 except BaseException as stop:
                     outcomes.put(stop)
                     return
@@ -115,7 +118,14 @@ def _run_all(
         waiting.clear()
 
 
-def _run(pub: Publisher, call: ToolCall, tool: Tool | None) -> _Result:
+def _prepare(pub: Publisher, call: ToolCall, tool: Tool | None) -> _Job:
+    """Take the producer's variables and framework context now, for the thread of the tool."""
+    return partial(contextvars.copy_context().run, _run, pub, call, tool, pub.context())
+
+
+def _run(
+    pub: Publisher, call: ToolCall, tool: Tool | None, context: AbstractContextManager[object]
+) -> _Result:
     if tool is None:
         logger.warning("The model of %s called a tool that was not given.", pub.message_id)
         return _Result(call.id, _UNKNOWN_TOOL, True)
@@ -123,7 +133,7 @@ def _run(pub: Publisher, call: ToolCall, tool: Tool | None) -> _Result:
         logger.warning("The model's arguments do not fit the tool %r.", call.name)
         return _Result(call.id, _BAD_ARGUMENTS, True)
     try:
-        with pub.context():
+        with context:
             value = tool(**deepcopy(call.input))  # The round keeps what the model said.
             text = as_text(value)
     except TurnCancelled:

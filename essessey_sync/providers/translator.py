@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from essessey_sync.core.jsontext import as_text
-from essessey_sync.providers.writer import RoundWriter
-from essessey_sync.turn.parsed import Usage
+from essessey_sync.message.parsed import Usage
+from essessey_sync.providers.round_writer import RoundWriter
 
 Json = dict[str, Any]
 

@@ -17,11 +17,11 @@ import msgspec
 from essessey_sync.core.jsontext import NOT_JSON
 from essessey_sync.core.protocols import close_if_closable
 from essessey_sync.errors import PublicError, TurnCancelled, UnsupportedFormat, UpstreamError
-from essessey_sync.providers.connection import Connection
+from essessey_sync.message.publisher import Publisher
+from essessey_sync.providers.response_socket import ResponseSocket
+from essessey_sync.providers.round_writer import parse_json
 from essessey_sync.providers.translator import Json
-from essessey_sync.providers.writer import parse_json
 from essessey_sync.sse.parser import SSESource, file_chunks
-from essessey_sync.turn.publisher import Publisher
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Upstream:
     def __init__(self, pub: Publisher, upstream: Any, cleanup: ExitStack) -> None:
         self._pub = pub
         self._cleanup = cleanup
-        self._connection: Connection | None = None
+        self._connection: ResponseSocket | None = None
         self._body_ended = False
         self._items = self._open(upstream)
 
@@ -136,7 +136,7 @@ class Upstream:
         return recorded()
 
     def _watch(self, response: Any) -> None:
-        self._connection = self._cleanup.enter_context(Connection(response))
+        self._connection = self._cleanup.enter_context(ResponseSocket(response))
         self._cleanup.enter_context(self._pub.on_cancel(self._connection.interrupt))
 
     def _object_frames(self, items: Iterable[Any]) -> Iterator[Json | Signal]:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from essessey_sync.core.event import Event
 from essessey_sync.core.memory import SliceSource
 from essessey_sync.core.protocols import Closing, Encoding, WaitingSource, close_if_closable
+from essessey_sync.message.reassemble import check_event
 from essessey_sync.sse.framing import frame, frame_comment
-from essessey_sync.turn.reassemble import check_event
 
 HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",

@@ -8,8 +8,8 @@ also checked for gaps.
 
 from essessey_sync.core.event import Event
 from essessey_sync.errors import EventsLost, TransportError
-from essessey_sync.turn import wire
-from essessey_sync.turn.outbox import join_event_id, split_event_id
+from essessey_sync.message import wire
+from essessey_sync.message.outbox import join_event_id, split_event_id
 
 
 class Resumption:

@@ -11,7 +11,7 @@ from essessey_sync.core.protocols import BATCH_LIMIT, WaitingSource, close_if_cl
 from essessey_sync.core.queue import EventQueue
 from essessey_sync.core.threads import start_thread
 from essessey_sync.errors import SinkClosed, TransportError
-from essessey_sync.turn.wire import TERMINAL
+from essessey_sync.message.wire import TERMINAL
 from essessey_sync.ws.envelope import unwrap
 from essessey_sync.ws.sink import ASYNC_CONNECTION
 

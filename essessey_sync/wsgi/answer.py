@@ -22,8 +22,8 @@ from essessey_sync.errors import (
 from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.host import Request
 from essessey_sync.hub.turn import NoTurn, Turn
-from essessey_sync.turn.publisher import Context
-from essessey_sync.turn.spawn import SpawnedTurn
+from essessey_sync.message.publisher import Context
+from essessey_sync.message.spawn import SpawnedTurn
 from essessey_sync.wsgi.dialects import framing_for
 from essessey_sync.wsgi.request import (
     HAS_ROOM,

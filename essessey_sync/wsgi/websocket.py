@@ -9,10 +9,10 @@ from essessey_sync.core.protocols import WaitingSource, close_if_closable
 from essessey_sync.errors import CannotResume, ConfigurationError, EssesseyError, Unavailable
 from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.turn import Turn
+from essessey_sync.message.publisher import Context
+from essessey_sync.message.spawn import SpawnedTurn
+from essessey_sync.message.wire import TERMINAL
 from essessey_sync.sse.response import HEARTBEAT_SECONDS
-from essessey_sync.turn.publisher import Context
-from essessey_sync.turn.spawn import SpawnedTurn
-from essessey_sync.turn.wire import TERMINAL
 from essessey_sync.ws.envelope import wrap
 from essessey_sync.ws.server import PeerGone, ServerSocket
 from essessey_sync.wsgi.answer import Answer, Streamable, error_body, open_for_request

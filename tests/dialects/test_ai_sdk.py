@@ -9,7 +9,7 @@ from flask import Flask
 
 from essessey_sync import Event, UnsupportedFormat, reassemble, spawn
 from essessey_sync.dialects import to_ui_message
-from essessey_sync.dialects.ai_sdk import Translator
+from essessey_sync.dialects.ai_sdk import UiChunks
 from essessey_sync.flask import FlaskHub, sse_response
 from essessey_sync.sse import SSESource
 from tests.support.corpus import ROOT
@@ -17,7 +17,7 @@ from tests.support.turns import published, rich_turn
 
 
 def chunks(events):
-    translate = Translator()
+    translate = UiChunks()
     return [out.json() for event in events for out in translate(event) if out.data != b"[DONE]"]
 
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from essessey_sync import Event, EventsLost, Stream, TransportError, reassemble
-from essessey_sync.sse import BadResponse, connect, connection, frame
+from essessey_sync.sse import BadResponse, connect, frame, resuming_source
 from tests.apps.scripts import counted
 from tests.sse.wires import SSE, Hanging, answer, cutting_proxy, scripted, streamed
 from tests.support.servers import gunicorn
@@ -42,8 +42,8 @@ def waits(monkeypatch):
             waited.append(timeout)
             return self.is_set()
 
-    monkeypatch.setattr(connection, "threading", SimpleNamespace(Event=Closed))
-    monkeypatch.setattr(connection, "time", SimpleNamespace(monotonic=lambda: sum(waited)))
+    monkeypatch.setattr(resuming_source, "threading", SimpleNamespace(Event=Closed))
+    monkeypatch.setattr(resuming_source, "time", SimpleNamespace(monotonic=lambda: sum(waited)))
     return waited
 
 
@@ -246,7 +246,7 @@ def test_a_silent_connection_is_given_up_and_resumed():
 
 
 def test_connections_that_last_count_as_progress_though_they_bring_only_comments(waits):
-    connection.time.monotonic = itertools.count(step=11).__next__
+    resuming_source.time.monotonic = itertools.count(step=11).__next__
     quiet = [streamed([], before=b": keep-alive\n")] * 20
     with scripted(streamed(TURN[:5]), *quiet, streamed(TURN[5:])) as site:
         assert list(connect(site.url)) == TURN

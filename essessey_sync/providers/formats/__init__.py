@@ -5,9 +5,9 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 from essessey_sync.errors import UnsupportedFormat
+from essessey_sync.message.parsed import ParsedStream
 from essessey_sync.providers.formats import chat, gemini, messages, responses
 from essessey_sync.providers.translator import Json, Translator
-from essessey_sync.turn.parsed import ParsedStream
 
 
 class Format(NamedTuple):

@@ -2,14 +2,14 @@
 
 from typing import Any
 
+from essessey_sync.message.parsed import ContentBlock, Execution, ParsedStream
+from essessey_sync.message.wire import CUT_OFF
 from essessey_sync.providers.formats.chat_calls import CallRouter
 from essessey_sync.providers.formats.chat_reasoning import Reasoning, write_content
 from essessey_sync.providers.history import exchanges, kept
+from essessey_sync.providers.round_writer import RoundWriter
 from essessey_sync.providers.translator import Json, Translator, count, inclusive_usage
 from essessey_sync.providers.upstream import FINISHED_RESPONSE, NotAStream
-from essessey_sync.providers.writer import RoundWriter
-from essessey_sync.turn.parsed import ContentBlock, Execution, ParsedStream
-from essessey_sync.turn.wire import CUT_OFF
 
 NAME = "openai-chat"
 

@@ -1,7 +1,7 @@
 """Which call each of a Chat stream's tool deltas belongs to."""
 
+from essessey_sync.providers.round_writer import Call, RoundWriter
 from essessey_sync.providers.translator import argument_text
-from essessey_sync.providers.writer import Call, RoundWriter
 
 
 class CallRouter:

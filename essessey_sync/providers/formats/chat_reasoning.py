@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from essessey_sync.providers.round_writer import RoundWriter
 from essessey_sync.providers.translator import Json
-from essessey_sync.providers.writer import RoundWriter
 
 _TEXT_FIELDS = ("reasoning_content", "reasoning", "reasoning_text")
 _FIELDS = frozenset({*_TEXT_FIELDS, "reasoning_details", "reasoning_opaque"})

@@ -4,8 +4,11 @@ import re
 from functools import lru_cache
 from typing import Any
 
+from essessey_sync.message.parsed import ContentBlock, Execution, ParsedStream
+from essessey_sync.message.wire import CUT_OFF
 from essessey_sync.providers.formats.gemini_paths import PathArguments
 from essessey_sync.providers.history import append_merged, exchanges, kept, without
+from essessey_sync.providers.round_writer import PROVIDER, Call, RoundWriter, parse_json
 from essessey_sync.providers.translator import (
     Json,
     Translator,
@@ -13,9 +16,6 @@ from essessey_sync.providers.translator import (
     count,
     inclusive_usage,
 )
-from essessey_sync.providers.writer import PROVIDER, Call, RoundWriter, parse_json
-from essessey_sync.turn.parsed import ContentBlock, Execution, ParsedStream
-from essessey_sync.turn.wire import CUT_OFF
 
 NAME = "gemini"
 

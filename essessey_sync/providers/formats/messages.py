@@ -5,11 +5,11 @@ import zlib
 
 import msgspec
 
+from essessey_sync.message import wire
+from essessey_sync.message.parsed import ContentBlock, Execution, ParsedStream, Usage
 from essessey_sync.providers.history import append_merged, exchanges, without
+from essessey_sync.providers.round_writer import PROVIDER, Part, RoundWriter
 from essessey_sync.providers.translator import Json, Translator, count
-from essessey_sync.providers.writer import PROVIDER, Part, RoundWriter
-from essessey_sync.turn import wire
-from essessey_sync.turn.parsed import ContentBlock, Execution, ParsedStream, Usage
 
 NAME = "anthropic"
 

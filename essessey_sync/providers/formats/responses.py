@@ -2,8 +2,11 @@
 
 from collections import defaultdict
 
+from essessey_sync.message.parsed import ContentBlock, Execution, ParsedStream
+from essessey_sync.message.wire import CUT_OFF
 from essessey_sync.providers.formats.chat_reasoning import readable
 from essessey_sync.providers.history import exchanges, kept, without
+from essessey_sync.providers.round_writer import PROVIDER, Call, Part, RoundWriter, parse_json
 from essessey_sync.providers.translator import (
     Json,
     Translator,
@@ -11,9 +14,6 @@ from essessey_sync.providers.translator import (
     count,
     inclusive_usage,
 )
-from essessey_sync.providers.writer import PROVIDER, Call, Part, RoundWriter, parse_json
-from essessey_sync.turn.parsed import ContentBlock, Execution, ParsedStream
-from essessey_sync.turn.wire import CUT_OFF
 
 NAME = "openai-responses"
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from essessey_sync.core.event import Event
 from essessey_sync.errors import EssesseyError, StreamClosedBeforeTerminal, TurnFailed
-from essessey_sync.turn.accumulator import Accumulator
-from essessey_sync.turn.parsed import ErrorInfo, ParsedStream
+from essessey_sync.message.accumulator import Accumulator
+from essessey_sync.message.parsed import ErrorInfo, ParsedStream
 
 logger = logging.getLogger(__name__)
 

@@ -2,13 +2,16 @@
 
 import logging
 import threading
+from contextlib import AbstractContextManager
 
 from essessey_sync.core.event import Event
 from essessey_sync.core.protocols import Sink
 from essessey_sync.errors import PartialDelivery, ProtocolError, TurnCancelled
-from essessey_sync.turn.accumulator import Accumulator
+from essessey_sync.message.accumulator import Accumulator
 
 logger = logging.getLogger(__name__)
+
+Lock = AbstractContextManager[object]
 
 
 def split_event_id(event_id: str) -> tuple[str, str]:
@@ -36,10 +39,10 @@ class Outbox:
         "message",
     )
 
-    def __init__(self, sink: Sink, epoch: str) -> None:
+    def __init__(self, sink: Sink, epoch: str, lock: Lock | None) -> None:
         # Guards all of a turn's state. The sink is called under it, because ids must reach the
         # sink in order, and it is reentrant so that a sink may take a snapshot.
-        self.lock = threading.RLock()
+        self.lock: Lock = lock or threading.RLock()
         self.message = Accumulator()
         self.ended = False
         self.cancelled = False

@@ -11,7 +11,7 @@ from essessey_sync.core.protocols import Closing
 _DRAIN_SECONDS = 0.1
 
 
-class Connection(Closing):
+class ResponseSocket(Closing):
     """Closing a response from another thread does not wake its reader. A socket shutdown does.
 
     That is safe only while the response has the socket to itself: on HTTP/1.x, and before the

@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 
 from essessey_sync.core.jsontext import NOT_JSON, as_text, encode
-from essessey_sync.turn import wire
-from essessey_sync.turn.parsed import ContentBlock, ToolCall
+from essessey_sync.message import wire
+from essessey_sync.message.parsed import ContentBlock, ToolCall
 
 _CONTENT_FIELDS = {"text": "text", "thinking": "thinking", "tool_result": "content"}
 _REQUIRED_FIELDS = {"tool_use": ("id", "name"), "tool_result": ("tool_use_id",)}

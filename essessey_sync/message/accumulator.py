@@ -20,9 +20,9 @@ from msgspec import Struct
 from essessey_sync.core.event import Event
 from essessey_sync.core.jsontext import NOT_JSON
 from essessey_sync.errors import InvalidStreamEvent
-from essessey_sync.turn import wire
-from essessey_sync.turn.block_state import BlockState
-from essessey_sync.turn.parsed import AppEvent, ErrorInfo, ParsedStream, Status, Usage
+from essessey_sync.message import wire
+from essessey_sync.message.block_state import BlockState
+from essessey_sync.message.parsed import AppEvent, ErrorInfo, ParsedStream, Status, Usage
 
 logger = logging.getLogger(__name__)
 

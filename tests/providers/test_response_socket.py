@@ -11,7 +11,7 @@ import requests
 from google import genai
 
 from essessey_sync import TurnCancelled
-from essessey_sync.providers import connection, relay
+from essessey_sync.providers import relay, response_socket
 from tests.providers.hosts import DONE, QUESTION, candidate, chunk, message, sse, text_block
 from tests.support.waiting import in_thread, wait_until
 
@@ -103,12 +103,12 @@ def test_a_host_that_stays_open_after_its_end_marker_does_not_hold_the_round(hos
 
 
 def test_rounds_share_one_connection_which_a_late_interrupt_leaves_alone(host, pub, monkeypatch):
-    monkeypatch.setattr(connection, "_DRAIN_SECONDS", 20)
+    monkeypatch.setattr(response_socket, "_DRAIN_SECONDS", 20)
     host.body, host.stays_silent = sse(chunk(content="Hi"), DONE), False
     ask = ask_openai(host)
     relay(pub, ask())
     response = ask().response
-    with connection.Connection(response) as watched:
+    with response_socket.ResponseSocket(response) as watched:
         response.read()
         watched.interrupt()
     relay(pub, ask())

@@ -6,8 +6,8 @@ from typing import Any
 from msgspec import Struct
 
 from essessey_sync.core.event import Event
-from essessey_sync.turn.accumulator import Accumulator
-from essessey_sync.turn.parsed import ParsedStream
+from essessey_sync.message.accumulator import Accumulator
+from essessey_sync.message.parsed import ParsedStream
 
 
 class Revision(Struct, frozen=True):
@@ -20,7 +20,7 @@ class Revision(Struct, frozen=True):
             setattr(accumulator, name, value)
 
 
-class History:
+class Replay:
     """Keeps a turn's steps, and replays them into an accumulator that trails the live one.
 
     Asking in order replays each step once. Asking for an earlier moment replays from the start.

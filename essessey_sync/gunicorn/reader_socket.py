@@ -20,7 +20,7 @@ BEHIND = "behind"  # It gets a chunk from the pump whenever its socket has room.
 DONE = "done"  # Nothing more will be written.
 
 
-class Connection:
+class ReaderSocket:
     """No method blocks or raises. Once it is in an audience, that audience's lock guards it."""
 
     __slots__ = (

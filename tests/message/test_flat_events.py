@@ -9,9 +9,7 @@ from essessey_sync import (
     stream_events,
 )
 from essessey_sync.sse import SSESource
-from tests.support.corpus import expected, provider_cases
-from tests.support.turns import published, rich_turn
-from tests.turn.events import (
+from tests.message.events import (
     HELLO,
     arguments,
     block,
@@ -23,6 +21,8 @@ from tests.turn.events import (
     stop,
     text,
 )
+from tests.support.corpus import expected, provider_cases
+from tests.support.turns import published, rich_turn
 
 
 def test_a_turn_comes_flat_with_each_call_once_and_done_last():

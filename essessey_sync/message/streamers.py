@@ -7,8 +7,8 @@ from contextlib import suppress
 from essessey_sync.core.jsontext import mend_surrogates
 from essessey_sync.core.protocols import Closing
 from essessey_sync.errors import ProtocolError, TurnCancelled
-from essessey_sync.turn.block import Block, has_content
-from essessey_sync.turn.publisher import Publisher
+from essessey_sync.message.block import Block, has_content
+from essessey_sync.message.publisher import Publisher
 
 
 class TextStreamer(Closing):
@@ -16,7 +16,7 @@ class TextStreamer(Closing):
 
     def __init__(self, pub: Publisher | None) -> None:
         self._pub = pub
-        self._lock = threading.RLock() if pub is None else pub._lock  # Guards the three below.
+        self._lock = threading.RLock() if pub is None else pub.lock  # Guards the three below.
         self._block: Block | None = None
         self._parts: list[str] = []
         self.closed = False
@@ -65,9 +65,7 @@ class ThinkingStreamer(TextStreamer):
     """Writes thinking. Text or a tool call closes its block, and more thinking opens another."""
 
     def _open_block(self, pub: Publisher) -> Block:
-        block = pub.open_block({"type": "thinking"})
-        pub._passing_thoughts.append(block)
-        return block
+        return pub.open_passing_thought()
 
 
 class LineStreamer(TextStreamer):
@@ -85,8 +83,7 @@ class LineStreamer(TextStreamer):
         # Guards `_partial`, and is held around `transform` to keep the lines in order.
         self._line_lock = threading.RLock()
         self._partial: list[str] = []
-        if pub is not None:
-            pub._before_finish[self.close] = None
+        self._withdraw = None if pub is None else pub.before_finish(self.close)
 
     def write(self, chunk: str) -> int:
         self._require_open()
@@ -103,8 +100,9 @@ class LineStreamer(TextStreamer):
 
     def close(self) -> None:
         with self._line_lock:
-            if self._pub is not None:
-                self._pub._before_finish.pop(self.close, None)
+            if self._withdraw is not None:
+                self._withdraw()
+                self._withdraw = None
             if self._partial:
                 with suppress(TurnCancelled, ProtocolError):  # The turn is already over.
                     self._publish_line("")

@@ -14,11 +14,11 @@ from essessey_sync.core.event import Event
 from essessey_sync.core.protocols import Closing, close_if_closable
 from essessey_sync.core.threads import start_thread
 from essessey_sync.errors import InvalidStreamEvent, ReadError, SinkClosed
-from essessey_sync.turn.accumulator import Accumulator
-from essessey_sync.turn.history import History, Revision
-from essessey_sync.turn.parsed import ErrorInfo, ParsedStream, Usage
-from essessey_sync.turn.reassemble import check_event, settled, source_error
-from essessey_sync.turn.typed_events import DoneEvent, ErrorEvent, TypedEvent, typed_events
+from essessey_sync.message.accumulator import Accumulator
+from essessey_sync.message.parsed import ErrorInfo, ParsedStream, Usage
+from essessey_sync.message.reassemble import check_event, settled, source_error
+from essessey_sync.message.replay import Replay, Revision
+from essessey_sync.message.typed_events import DoneEvent, ErrorEvent, TypedEvent, typed_events
 
 _Mode = Literal["events", "result"]
 _CUT_OFF = ErrorInfo("truncated", "The stream does not hold a whole turn.")
@@ -32,7 +32,7 @@ class Stream(Closing):
         self._readable = threading.Condition(self._lock)
         self._settled = threading.Condition(self._lock)
         self._turn = Accumulator(strict=True)
-        self._history = History()
+        self._replay = Replay()
         self._unread: deque[TypedEvent] = deque()
         self._mode: _Mode | None = None
         self._waiting: list[_Mode] = []  # The modes of the calls under way, oldest first.
@@ -66,12 +66,12 @@ class Stream(Closing):
             if self._turn.ended:
                 self._settle()
             elif self._mode != "result":
-                history = self._history
-                history.steps.append(event)
+                replay = self._replay
+                replay.steps.append(event)
                 if change is not None:
                     if self._waiting:
                         self._readable.notify_all()
-                    at = history, len(history.steps)
+                    at = replay, len(replay.steps)
                     self._unread.extend(typed_events(change, self._turn, at))
 
     def publish_partial(
@@ -89,7 +89,7 @@ class Stream(Closing):
             if self._message is None:
                 revision.apply(self._turn)
                 if self._mode != "result":
-                    self._history.steps.append(revision)
+                    self._replay.steps.append(revision)
 
     def close(self) -> None:
         """Take no more events. A turn that has not ended settles as cut off."""
@@ -195,7 +195,7 @@ class Stream(Closing):
             self._mode = mode
             if mode == "result":
                 self._unread.clear()
-                self._history = History()
+                self._replay = Replay()
 
     def _settle(self, cause: BaseException | None = None) -> None:
         if self._message is not None:

@@ -15,9 +15,7 @@ from essessey_sync import (
     reassemble,
 )
 from essessey_sync.sse import SSESource
-from tests.support.corpus import expected, provider_cases
-from tests.support.turns import published, rich_turn
-from tests.turn.events import (
+from tests.message.events import (
     HELLO,
     arguments,
     block,
@@ -31,6 +29,8 @@ from tests.turn.events import (
     stop,
     text,
 )
+from tests.support.corpus import expected, provider_cases
+from tests.support.turns import published, rich_turn
 
 RICH = published(rich_turn, stream_id="s", message_id="m", model="x")
 

@@ -19,10 +19,10 @@ from essessey_sync import (
     pipe,
     reassemble,
 )
-from essessey_sync.turn.accumulator import Accumulator
+from essessey_sync.message.accumulator import Accumulator
+from tests.message.events import HELLO, block, ending, error, failing_after, start, stop, text
 from tests.support.turns import published, rich_turn
 from tests.support.waiting import in_thread, wait_until
-from tests.turn.events import HELLO, block, ending, error, failing_after, start, stop, text
 
 RICH = published(rich_turn, stream_id="s", message_id="m", model="x")
 
@@ -128,11 +128,11 @@ def test_after_result_first_iteration_is_empty():
 
 def test_a_waiting_result_lets_queued_events_go_and_keeps_no_later_ones():
     stream = holding(HELLO)
-    history = weakref.ref(stream._history)
+    history = weakref.ref(stream._replay)
     waiter = in_thread(stream.result)
     wait_until(lambda: history() is None)
     stream.emit(text(0, "!"))
-    assert list(stream) == [] and not stream._unread and not stream._history.steps
+    assert list(stream) == [] and not stream._unread and not stream._replay.steps
     pipe(ending(), stream)
     assert waiter.result(20).text == "Hello!"
 

@@ -8,10 +8,10 @@ from msgspec import Struct
 from essessey_sync.core.event import Event
 from essessey_sync.core.jsontext import NOT_JSON
 from essessey_sync.errors import ReadError
-from essessey_sync.turn.accumulator import Accumulator
-from essessey_sync.turn.block_state import BlockState
-from essessey_sync.turn.parsed import ToolCall, Usage
-from essessey_sync.turn.reassemble import check_event, settled, source_error
+from essessey_sync.message.accumulator import Accumulator
+from essessey_sync.message.block_state import BlockState
+from essessey_sync.message.parsed import ToolCall, Usage
+from essessey_sync.message.reassemble import check_event, settled, source_error
 
 
 class StreamEvent(Struct, frozen=True):

@@ -1,5 +1,6 @@
 """The producer's side of a turn."""
 
+import copy
 import logging
 import secrets
 from collections.abc import Callable, Collection, Iterator
@@ -7,20 +8,23 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from types import TracebackType
 from typing import Any, Self
 
+from essessey_sync.core.event import Event
 from essessey_sync.core.jsontext import as_text
 from essessey_sync.core.protocols import Sink
 from essessey_sync.errors import ProtocolError, PublicError, TurnCancelled
-from essessey_sync.turn import wire
-from essessey_sync.turn.block import Block, has_content
-from essessey_sync.turn.block_state import BlockState
-from essessey_sync.turn.ledger import Ledger
-from essessey_sync.turn.outbox import Outbox
-from essessey_sync.turn.parsed import ContentBlock, ErrorInfo, ParsedStream, Usage
-from essessey_sync.turn.wire import Ending
+from essessey_sync.message import wire
+from essessey_sync.message.block import Block, has_content
+from essessey_sync.message.block_state import BlockState
+from essessey_sync.message.ledger import Ledger
+from essessey_sync.message.outbox import Lock, Outbox
+from essessey_sync.message.parsed import ContentBlock, ErrorInfo, ParsedStream, Usage
+from essessey_sync.message.wire import Ending
 
 logger = logging.getLogger(__name__)
 
 Context = Callable[[], AbstractContextManager[object]]
+"""Call it on the thread that hands work over, and enter the result on the one that does it."""
+
 Producer = Callable[["Publisher"], object]
 
 _EMPTY_FIELDS: dict[str, ContentBlock] = {
@@ -46,6 +50,10 @@ class Publisher:
 
     The sink is called under the publisher's lock. It may take a snapshot, but to stop the turn it
     raises: it must not publish or cancel from inside `emit`.
+
+    The last three keywords are for a hub. `epoch` starts each event id, and `lock` is a reentrant
+    lock to use. `on_ending` is called once, without the lock, when the blocks are closed and the
+    ending is known. It then owes the publisher a call of `send_ending`.
     """
 
     def __init__(
@@ -57,14 +65,17 @@ class Publisher:
         model: str = "",
         context: Context = nullcontext,
         epoch: str | None = None,
+        lock: Lock | None = None,
+        on_ending: Callable[[Ending], None] | None = None,
     ) -> None:
         self.stream_id = mint_id() if stream_id is None else str(stream_id)
         self.message_id = mint_id("msg_") if message_id is None else str(message_id)
         self.model = str(model or "")
         self.context = context
         self.eager = False  # Whether tools run on the producer's own thread, for tests.
-        self._outbox = Outbox(sink, epoch or mint_id())
-        self._lock = self._outbox.lock  # Guards everything below.
+        self._outbox = Outbox(sink, epoch or mint_id(), lock)
+        self._on_ending = on_ending
+        self.lock = self._outbox.lock  # Guards everything below.
         self._message = self._outbox.message
         self._open: dict[int, Block] = {}
         self._text: Block | None = None  # Where `text()` writes.
@@ -95,13 +106,13 @@ class Publisher:
 
     def start(self) -> None:
         """Send `message_start` and `ping`. Anything that publishes does this if needed."""
-        with self._lock:
+        with self.lock:
             self._outbox.require_live()
             self._send_start()
 
     def text(self, chunk: str) -> None:
         """Publish more of the answer."""
-        with self._lock:
+        with self.lock:
             block = self._text
             if block is None:
                 if not self._has_content(chunk):
@@ -111,7 +122,7 @@ class Publisher:
 
     def thinking(self, chunk: str) -> None:
         """Publish more of the model's reasoning."""
-        with self._lock:
+        with self.lock:
             block = self._thinking
             if block is None:
                 if not self._has_content(chunk):
@@ -122,7 +133,7 @@ class Publisher:
     def tool_call(self, id: str, name: str, input: Any = None) -> None:
         """Publish a whole call. `input` is its arguments, as a value or as JSON text."""
         arguments = as_text({} if input is None else input)
-        with self._lock, self.open_tool_call(id, name) as call:
+        with self.lock, self.open_tool_call(id, name) as call:
             call.write_unchecked(arguments)  # Or a cancel could leave it whole, and empty.
 
     def open_tool_call(self, id: str, name: str) -> Block:
@@ -140,7 +151,7 @@ class Publisher:
         text = as_text(result)
         flag = {"is_error": True} if is_error else {}
         start = {"type": "tool_result", "tool_use_id": id, **flag}
-        with self._lock, self.open_block(start) as block:
+        with self.lock, self.open_block(start) as block:
             block.write_unchecked(text)
 
     def open_block(self, content_block: ContentBlock) -> Block:
@@ -153,7 +164,7 @@ class Publisher:
         for field, empty in _EMPTY_FIELDS.get(kind, {}).items():
             if start.get(field) is None:
                 start[field] = empty
-        with self._lock:
+        with self.lock:
             self.start()
             previous_round = self._ledger.check(start)
             index = len(self._message.blocks)
@@ -169,6 +180,13 @@ class Publisher:
             block = self._open[index] = Block(self._outbox, self._message.blocks[index])
             return block
 
+    def open_passing_thought(self) -> Block:
+        """Start a thinking block that the next text or tool call closes."""
+        with self.lock:
+            block = self.open_block({"type": "thinking"})
+            self._passing_thoughts.append(block)
+            return block
+
     def event(self, name: str, data: Any = None) -> None:
         """Publish an event of the application's own, with any JSON value."""
         if name in _RESERVED_NAMES:
@@ -176,7 +194,7 @@ class Publisher:
         if not (0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()):
             raise ProtocolError(f"An event name is 1 to {_MAX_NAME_LENGTH} printable characters.")
         payload = wire.payload(name, data=data)
-        with self._lock:
+        with self.lock:
             self.start()
             self._outbox.record(name, payload)
 
@@ -190,7 +208,7 @@ class Publisher:
         """Add to the turn's token counts, which go out with its ending."""
         counts = input_tokens, output_tokens, cache_read_input_tokens, cache_creation_input_tokens
         spent = Usage(*(int(count or 0) for count in counts))
-        with self._lock:
+        with self.lock:
             self.start()
             self._message.usage += spent
 
@@ -201,14 +219,14 @@ class Publisher:
         """
         if stop_reason != wire.CUT_OFF:
             _check_stop_reason(stop_reason)
-        with self._lock:
+        with self.lock:
             self.start()
             self._close_implicit_blocks("text")
             self._message.stop_reason = self._ledger.end_round(Ending(stop_reason, stop_sequence))
 
     def snapshot(self, indexes: Collection[int] | None = None) -> ParsedStream:
         """Return the turn so far, or only the blocks with these indexes."""
-        with self._lock:
+        with self.lock:
             return self._message.snapshot(indexes)
 
     # Endings. The first one counts, and later ones do nothing.
@@ -224,7 +242,7 @@ class Publisher:
         with suppress(TurnCancelled):
             for flush in list(self._before_finish):
                 flush()
-        with self._lock:
+        with self.lock:
             if self._outbox.cancelled:
                 return
             if self._outbox.failure is not None:
@@ -280,8 +298,27 @@ class Publisher:
         finally:
             self._cancel_callbacks.remove(callback)
 
+    def before_finish(self, flush: Callable[[], None]) -> Callable[[], object]:
+        """Have `finish()` call `flush` first. Returns a function that withdraws the request."""
+        self._before_finish[flush] = None
+        return lambda: self._before_finish.pop(flush, None)
+
+    def preview(self, ending: Ending) -> ParsedStream:
+        """Return the message that readers will have if the turn ends this way."""
+        with self.lock:
+            message = copy.copy(self._message)  # An ending changes no block.
+            for name, payload in ending.payloads(message.usage):
+                message.feed(Event(name, payload))
+            return message.snapshot()
+
+    def send_ending(self, ending: Ending) -> None:
+        """Send the turn's last events. Only `on_ending` has cause to call this."""
+        with self.lock:
+            for name, payload in ending.payloads(self._message.usage):
+                self._outbox.record(name, payload)
+
     def _end(self, ending: Ending) -> None:
-        with self._lock:
+        with self.lock:
             if self._outbox.ended:
                 return
             try:
@@ -293,13 +330,9 @@ class Publisher:
                 logger.exception("The sink of %s failed as the turn ended.", self.message_id)
                 ending = Ending(error=wire.public_error(failure))
             self._outbox.ended = True
-        self._conclude(ending)
-
-    def _conclude(self, ending: Ending) -> None:
-        """Send the last events. Runs once, without the lock; the hub puts its own steps here."""
-        with self._lock:
-            for name, payload in ending.payloads(self._message.usage):
-                self._outbox.record(name, payload)
+            # Forgotten, so that no reference cycle keeps the turn in memory.
+            conclude, self._on_ending = self._on_ending or self.send_ending, None
+        conclude(ending)
 
     def _send_start(self) -> None:
         if not self._message.started:

@@ -6,7 +6,7 @@ import msgspec
 
 from essessey_sync.core.jsontext import encode
 from essessey_sync.errors import PublicError, UpstreamError
-from essessey_sync.turn.parsed import ContentBlock, ErrorInfo, Usage
+from essessey_sync.message.parsed import ContentBlock, ErrorInfo, Usage
 
 MESSAGE_START = "message_start"
 PING = "ping"

@@ -1,9 +1,9 @@
 """A publisher's record of tool calls and rounds, and the ending that follows from it."""
 
 from essessey_sync.errors import ProtocolError, UpstreamError
-from essessey_sync.turn import wire
-from essessey_sync.turn.parsed import ContentBlock
-from essessey_sync.turn.wire import Ending
+from essessey_sync.message import wire
+from essessey_sync.message.parsed import ContentBlock
+from essessey_sync.message.wire import Ending
 
 
 class Ledger:

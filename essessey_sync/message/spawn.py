@@ -10,8 +10,8 @@ from essessey_sync.core.protocols import BATCH_LIMIT, WaitingSource
 from essessey_sync.core.queue import EventQueue
 from essessey_sync.core.threads import start_thread
 from essessey_sync.errors import SinkClosed
-from essessey_sync.turn import wire
-from essessey_sync.turn.publisher import Context, Producer, Publisher
+from essessey_sync.message import wire
+from essessey_sync.message.publisher import Context, Producer, Publisher
 
 _running: PerProcess[set[Publisher]] = PerProcess(set)
 

@@ -6,10 +6,10 @@ from typing import Any
 from essessey_sync.core.jsontext import encode, encode_plain, mend_surrogates
 from essessey_sync.core.protocols import Closing
 from essessey_sync.errors import ProtocolError
-from essessey_sync.turn import wire
-from essessey_sync.turn.block_state import BlockState
-from essessey_sync.turn.outbox import Outbox
-from essessey_sync.turn.wire import BLOCK_DELTA, MAX_DELTA_CHARS
+from essessey_sync.message import wire
+from essessey_sync.message.block_state import BlockState
+from essessey_sync.message.outbox import Outbox
+from essessey_sync.message.wire import BLOCK_DELTA, MAX_DELTA_CHARS
 
 _has_surrogate = re.compile("[\ud800-\udfff]").search
 

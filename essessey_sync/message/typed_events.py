@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from essessey_sync.turn.accumulator import Accumulator, Change
-from essessey_sync.turn.block_state import BlockState
-from essessey_sync.turn.history import History
-from essessey_sync.turn.parsed import ErrorInfo, ParsedStream, ToolCall
+from essessey_sync.message.accumulator import Accumulator, Change
+from essessey_sync.message.block_state import BlockState
+from essessey_sync.message.parsed import ErrorInfo, ParsedStream, ToolCall
+from essessey_sync.message.replay import Replay
 
-Moment = tuple[History, int]
+Moment = tuple[Replay, int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +19,7 @@ class _MidTurn:
     @property
     def partial(self) -> ParsedStream:
         """The whole message as of this event, however late it is read."""
-        return ParsedStream() if self._at is None else History.message_after(*self._at)
+        return ParsedStream() if self._at is None else Replay.message_after(*self._at)
 
 
 @dataclass(frozen=True, slots=True)

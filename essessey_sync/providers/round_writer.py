@@ -4,10 +4,10 @@ import json
 import secrets
 from typing import Any
 
-from essessey_sync.turn.block import Block
-from essessey_sync.turn.parsed import ContentBlock, Usage
-from essessey_sync.turn.publisher import Publisher
-from essessey_sync.turn.wire import CUT_OFF, LOST_DELTA, MAX_DELTA_CHARS
+from essessey_sync.message.block import Block
+from essessey_sync.message.parsed import ContentBlock, Usage
+from essessey_sync.message.publisher import Publisher
+from essessey_sync.message.wire import CUT_OFF, LOST_DELTA, MAX_DELTA_CHARS
 
 PROVIDER = "provider"
 """The key under which a block keeps what only its own provider may be sent back."""

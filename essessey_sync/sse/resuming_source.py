@@ -10,11 +10,11 @@ from contextlib import suppress
 from essessey_sync.core.event import Event
 from essessey_sync.core.protocols import Closing
 from essessey_sync.errors import TransportError
+from essessey_sync.message.wire import PING, TERMINAL
 from essessey_sync.sse.bad_response import BadResponse
 from essessey_sync.sse.endpoint import Dropped, Endpoint
 from essessey_sync.sse.parser import SSESource
 from essessey_sync.sse.resumption import Resumption
-from essessey_sync.turn.wire import PING, TERMINAL
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _LONGEST_BACKOFF = 10.0
 _PASSING_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
 
 
-class Connection(Closing):
+class ResumingSource(Closing):
     """The source that `connect` returns. It has no thread, and any thread may close it."""
 
     wakes_on_close = True
