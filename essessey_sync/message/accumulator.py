@@ -54,6 +54,10 @@ class _BlockStop(Struct):
     index: int
 
 
+class _BlockRetract(Struct):
+    indexes: list[int]
+
+
 class _Message(Struct):
     id: str | None = None
     content: list[dict[str, Any]] | None = None
@@ -94,6 +98,7 @@ class Accumulator:
         self.started = False
         self.blocks: dict[int, BlockState] = {}
         self.open_blocks: dict[int, BlockState] = {}
+        self.retracted: set[int] = set()
         self._events: list[AppEvent] = []
         self._round: list[BlockState] = []  # Since the last boundary that the producer marked.
 
@@ -141,9 +146,8 @@ class Accumulator:
 
     def snapshot(self, indexes: Collection[int] | None = None) -> ParsedStream:
         """Return the message so far, or only the blocks with these indexes."""
-        states = [
-            self.blocks[index] for index in sorted(self.blocks if indexes is None else indexes)
-        ]
+        wanted = sorted(self.blocks if indexes is None else indexes)
+        states = [self.blocks[index] for index in wanted if index not in self.retracted]
         blocks = [state.to_dict() for state in states]
         return ParsedStream(
             stream_id=self.stream_id,
@@ -192,6 +196,12 @@ class Accumulator:
                 block = self.open_blocks.pop(index)
                 block.closed = True
                 return "block_stop", block, ""
+            case wire.BLOCK_RETRACT:
+                for index in msgspec.json.decode(event.data, type=_BlockRetract).indexes:
+                    self.blocks.pop(index).closed = True
+                    self.open_blocks.pop(index, None)
+                    self.retracted.add(index)
+                return None
             case wire.MESSAGE_START:
                 self._start(msgspec.json.decode(event.data, type=_MessageStart).message)
                 return "start", None, ""

@@ -1,4 +1,13 @@
-"""A publisher's record of tool calls and rounds, and the ending that follows from it."""
+"""A publisher's record of tool calls and rounds, and the ending that follows from it.
+
+A round is one answer of the model. The rules for taking one back:
+
+- Its blocks are those that start between its beginning and its end. Where no beginning is marked,
+  it begins at the end of the round before.
+- A result settles its call and every block of the round so far. They are never retracted, because
+  the tool has run and the model must know it.
+- A failed round waits to be retracted. Blocks that the producer adds meanwhile are not part of it.
+"""
 
 from essessey_sync.errors import ProtocolError, UpstreamError
 from essessey_sync.message import wire
@@ -11,9 +20,15 @@ class Ledger:
 
     def __init__(self) -> None:
         self.answered: dict[str, bool] = {}  # By call id.
+        self._call_indexes: dict[str, int] = {}
         self._calls_this_round: list[str] = []
         self._last_round = Ending()
-        self._unmarked: str | None = None  # How a round ended that no block has followed yet.
+        self._unmarked: str | None = None  # The `previous_round` that the next block must carry.
+        # The blocks that can still be retracted: the index of each, and its id if it is a call.
+        self._under_way: dict[int, str | None] = {}
+        self._finished: dict[int, str | None] = {}
+        self._failed: dict[int, str | None] = {}
+        self._just_failed = False  # The newest round failed, and has not been retracted.
 
     def check(self, start: ContentBlock) -> str | None:
         """Refuse a block that cannot come next. Returns its `previous_round`, if it has one."""
@@ -28,21 +43,43 @@ class Ledger:
             raise ProtocolError(f"This turn already has a tool call with the id {start['id']!r}.")
         return self._unmarked
 
-    def add(self, start: ContentBlock) -> None:
+    def add(self, index: int, start: ContentBlock) -> None:
         if start["type"] == "tool_result":
-            self.answered[start["tool_use_id"]] = True
+            self._settle(start["tool_use_id"])
             return
         self._unmarked = None
-        if start["type"] == "tool_use":
-            self.answered[start["id"]] = False
-            self._calls_this_round.append(start["id"])
+        id = self._under_way[index] = start["id"] if start["type"] == "tool_use" else None
+        if id is not None:
+            self.answered[id] = False
+            self._call_indexes[id] = index
+            self._calls_this_round.append(id)
+
+    def begin_round(self) -> list[int]:
+        """Return the indexes of the failed blocks that the new round replaces."""
+        return self._forget(self._failed)
 
     def end_round(self, ending: Ending) -> str | None:
-        """Return the stop reason that now judges the newest calls."""
+        """Return the stop reason that decides whether the newest calls may run."""
+        self._finished, self._under_way = self._under_way, {}
+        self._just_failed = ending.stop_reason == wire.CUT_OFF
+        if self._just_failed:
+            self._failed |= self._finished
+            self._finished = {}
         self._last_round = ending
         self._calls_this_round = []
-        self._unmarked = self._unmarked or ending.stop_reason  # A round with no block judges none.
+        # If this round had no block, the mark is still owed to the round before it.
+        self._unmarked = self._unmarked or ending.stop_reason
         return None if self._unmarked == wire.CUT_OFF else self._unmarked
+
+    def retract_round(self) -> list[int]:
+        """Return the indexes of the newest round's blocks."""
+        if self._just_failed:
+            return self._forget(self._failed)
+        indexes = self._forget(self._under_way or self._finished)
+        if indexes:
+            self._last_round = Ending()
+            self._unmarked = wire.CUT_OFF  # So that a reader that keeps them runs none of them.
+        return indexes
 
     def default_ending(self) -> Ending:
         ending = self._last_round
@@ -55,5 +92,21 @@ class Ledger:
                 return ending
         elif ending.stop_reason not in (None, "end_turn"):
             return ending
-        waiting = not all(self.answered[id] for id in self._calls_this_round)
+        waiting = not all(self.answered.get(id, True) for id in self._calls_this_round)
         return Ending("tool_use" if waiting else "end_turn")
+
+    def _settle(self, id: str) -> None:
+        self.answered[id] = True
+        for blocks in (self._under_way, self._finished, self._failed):
+            if self._call_indexes[id] in blocks:
+                blocks.clear()
+
+    def _forget(self, blocks: dict[int, str | None]) -> list[int]:
+        """Free the ids of these blocks' calls, and start a round with no blocks."""
+        indexes = sorted(blocks)
+        for id in blocks.values():
+            if id is not None:
+                del self.answered[id], self._call_indexes[id]
+        blocks.clear()
+        self._under_way, self._finished, self._just_failed = {}, {}, False
+        return indexes

@@ -3,11 +3,12 @@
 import copy
 import logging
 import secrets
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+from essessey_sync.core import loop
 from essessey_sync.core.event import Event
 from essessey_sync.core.jsontext import as_text
 from essessey_sync.core.protocols import Sink
@@ -21,6 +22,8 @@ from essessey_sync.message.parsed import ContentBlock, ErrorInfo, ParsedStream, 
 from essessey_sync.message.wire import Ending
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 Context = Callable[[], AbstractContextManager[object]]
 """Call it on the thread that hands work over, and enter the result on the one that does it."""
@@ -167,12 +170,12 @@ class Publisher:
         with self.lock:
             self.start()
             previous_round = self._ledger.check(start)
-            index = len(self._message.blocks)
+            index = len(self._message.blocks) + len(self._message.retracted)
             mark = {"previous_round": previous_round} if previous_round else {}
             payload = wire.payload(wire.BLOCK_START, index=index, content_block=start, **mark)
             self._close_implicit_blocks(kind)
             self._outbox.record(wire.BLOCK_START, payload)
-            self._ledger.add(start)
+            self._ledger.add(index, start)
             if previous_round:
                 self._message.stop_reason = None
             if len(self._open) > 2 * len(self._message.open_blocks):
@@ -212,6 +215,16 @@ class Publisher:
             self.start()
             self._message.usage += spent
 
+    def begin_round(self) -> None:
+        """Record that an answer of the model begins. It replaces any round that failed.
+
+        `relay` calls it.
+        """
+        with self.lock:
+            self.start()
+            self._close_implicit_blocks("text")
+            self._retract(self._ledger.begin_round())
+
     def end_round(self, stop_reason: str, stop_sequence: str | None = None) -> None:
         """Record how one answer of the model ended: a stop reason, or `"error"` if it was cut off.
 
@@ -223,6 +236,38 @@ class Publisher:
             self.start()
             self._close_implicit_blocks("text")
             self._message.stop_reason = self._ledger.end_round(Ending(stop_reason, stop_sequence))
+
+    def retract_round(self) -> None:
+        """Take back the newest round, whether it failed, finished or is under way.
+
+        Its usage stays. So does a call that has a result, with the blocks before that result.
+        """
+        with self.lock:
+            self.start()
+            self._retract(self._ledger.retract_round())
+            self._close_implicit_blocks("text")
+
+    def run_async(self, awaitable: Awaitable[T]) -> T:
+        """Run `awaitable` on the process's event loop, and wait for its result.
+
+        It gets a copy of the caller's context variables. A stop cancels it, and raises
+        `TurnCancelled` here without waiting for its cleanup.
+        """
+        try:
+            loop.require_off_loop()
+            self.raise_if_cancelled()
+        except Exception:
+            loop.discard(awaitable)
+            raise
+        future = loop.submit(awaitable)
+        try:
+            with self.on_cancel(future.cancel):
+                return future.result()
+        except Exception:
+            self.raise_if_cancelled()
+            raise
+        finally:
+            future.cancel()  # In case it was the wait that was interrupted.
 
     def snapshot(self, indexes: Collection[int] | None = None) -> ParsedStream:
         """Return the turn so far, or only the blocks with these indexes."""
@@ -339,6 +384,11 @@ class Publisher:
             start = wire.message_start(self.message_id, self.stream_id, self.model)
             self._outbox.record(wire.MESSAGE_START, start)
             self._outbox.send(wire.PING, wire.payload(wire.PING))
+
+    def _retract(self, indexes: list[int]) -> None:
+        if indexes:
+            payload = wire.payload(wire.BLOCK_RETRACT, indexes=indexes)
+            self._outbox.record(wire.BLOCK_RETRACT, payload)
 
     def _has_content(self, chunk: object) -> bool:
         self._outbox.require_live()

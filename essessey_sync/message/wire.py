@@ -13,13 +13,14 @@ PING = "ping"
 BLOCK_START = "content_block_start"
 BLOCK_DELTA = "content_block_delta"
 BLOCK_STOP = "content_block_stop"
+BLOCK_RETRACT = "content_block_retract"
 MESSAGE_DELTA = "message_delta"
 MESSAGE_STOP = "message_stop"
 ERROR = "error"
 
 TERMINAL = frozenset({MESSAGE_STOP, ERROR})
 PROTOCOL_NAMES = TERMINAL.union(
-    {MESSAGE_START, PING, BLOCK_START, BLOCK_DELTA, BLOCK_STOP, MESSAGE_DELTA}
+    {MESSAGE_START, PING, BLOCK_START, BLOCK_DELTA, BLOCK_STOP, BLOCK_RETRACT, MESSAGE_DELTA}
 )
 STOP_REASONS = frozenset(
     {"end_turn", "tool_use", "max_tokens", "stop_sequence", "refusal", "pause_turn", "cancelled"}
