@@ -18,14 +18,14 @@ from essessey_sync.core.jsontext import NOT_JSON
 from essessey_sync.core.protocols import close_if_closable
 from essessey_sync.errors import PublicError, TurnCancelled, UnsupportedFormat, UpstreamError
 from essessey_sync.message.publisher import Publisher
+from essessey_sync.providers.body import body_events
 from essessey_sync.providers.response_socket import ResponseSocket
 from essessey_sync.providers.round_writer import parse_json
 from essessey_sync.providers.translator import Json
-from essessey_sync.sse.parser import SSESource, file_chunks
+from essessey_sync.sse.parser import file_chunks
 
 logger = logging.getLogger(__name__)
 
-_MAX_FRAME_BYTES = 64 * 1024 * 1024  # A generated image comes in one frame.
 _BYTES = (bytes, bytearray, memoryview)
 # What SDK helpers add to each event. A snapshot repeats the whole answer so far.
 _SDK_ADDITIONS = {"snapshot", "parsed", "sdk_http_response"}
@@ -157,16 +157,7 @@ class Upstream:
                 raise NotAStream(f"relay() got a stream of {type(item).__name__}. {_ACCEPTED}")
 
     def _body_frames(self, chunks: Iterable[bytes]) -> Iterator[Json | Signal]:
-        stray = bytearray()
-
-        def keep_stray(line: bytes) -> None:
-            if len(stray) < _MAX_FRAME_BYTES:
-                stray.extend(line)
-
-        body = self._terminated(chunks)
-        for event in SSESource(body, max_event_bytes=_MAX_FRAME_BYTES, on_stray_line=keep_stray):
-            if stray:
-                yield from self._unframed(stray)
+        for event in body_events(self._terminated(chunks)):
             try:
                 payload = _decode(event.data)
             except NOT_JSON:
@@ -183,7 +174,6 @@ class Upstream:
                 yield Signal.DONE
             elif event.data.strip() and name not in ("ping", "keepalive"):
                 yield Signal.TORN if self._body_ended else Signal.MALFORMED
-        yield from self._unframed(stray)
 
     def _terminated(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         pub = self._pub
@@ -192,21 +182,6 @@ class Upstream:
                 pub.raise_if_cancelled()
             yield chunk
         self._body_ended = True
-        yield b"\n\n"  # Some hosts leave out the last blank line.
-
-    def _unframed(self, stray: bytearray) -> Iterator[Json | Signal]:
-        """Read what came outside the framing: an error, or Gemini's array without `alt=sse`."""
-        text = stray.decode(errors="replace")
-        stray.clear()
-        value = parse_json(text)
-        if isinstance(value, list):
-            yield from (item if isinstance(item, dict) else Signal.MALFORMED for item in value)
-        elif isinstance(value, dict):
-            if not value.get("error") and value.keys() & {"choices", "candidates", "usage"}:
-                raise NotAStream(FINISHED_RESPONSE)
-            yield value
-        elif "{" in text:
-            yield Signal.TORN if self._body_ended else Signal.MALFORMED
 
 
 def _close(upstream: object) -> None:

@@ -8,6 +8,7 @@ import pytest
 
 from essessey_sync import Event, EventTooLarge
 from essessey_sync.sse import SSESource
+from essessey_sync.sse.parser import SSEParser
 from tests.support.corpus import sse_vectors
 
 
@@ -17,16 +18,20 @@ def single_bytes(data):
 
 def observed(chunks, **options):
     """Everything that a caller can see."""
-    strays = []
-    source = SSESource(chunks, on_stray_line=strays.append, **options)
+    source = SSESource(chunks, **options)
     events = [(event, source.last_event_id) for event in source]
-    return events, source.last_event_id, source.retry, [s.decode(errors="replace") for s in strays]
+    return events, source.last_event_id, source.retry
+
+
+def pushed(chunks, **options):
+    parser = SSEParser(**options)
+    return [event for chunk in chunks for event in parser.parse([chunk])]
 
 
 @pytest.mark.parametrize("cut", [bytes, single_bytes, io.BytesIO])
 @pytest.mark.parametrize("vector", sse_vectors())
 def test_every_vector_of_the_corpus_gives_its_events(vector, cut):
-    events, _, retry, _ = observed(cut(base64.b64decode(vector["input_b64"])))
+    events, _, retry = observed(cut(base64.b64decode(vector["input_b64"])))
     assert [
         {"event": event.event, "data": event.data.decode(), "last_event_id": last_id}
         for event, last_id in events
@@ -49,8 +54,11 @@ def test_the_fast_paths_agree_with_the_general_one_wherever_the_chunks_are_cut(s
         by_event = [block + b"\n\n" for block in data.split(b"\n\n")]
         by_event[-1] = by_event[-1][:-2]
         general = observed(single_bytes(data))  # No fast path takes a single byte.
+        lenient = pushed(single_bytes(data), is_whole=bytes.isdigit)
         for chunks in [data], pieces, at_random, by_event:
             assert observed(chunks) == general, data
+            assert pushed(chunks) == [event for event, _ in general[0]], data
+            assert pushed(chunks, is_whole=bytes.isdigit) == lenient, data
 
 
 @pytest.mark.parametrize("line", [b"id: data: x", b"event: data: x", b"id: event: e"])
