@@ -1,8 +1,18 @@
 """A provider's stream in, and the rest of a tool loop. No provider's SDK is imported."""
 
+from essessey_sync.providers.failures import NotAStream
 from essessey_sync.providers.formats import FORMATS, detect_format, to_messages
-from essessey_sync.providers.relaying import Round, relay
-from essessey_sync.providers.tools import run_tools
-from essessey_sync.providers.upstream import NotAStream
+from essessey_sync.providers.relaying import relay
+from essessey_sync.providers.round_reader import Round
+from essessey_sync.providers.tools import current_call, run_tools
 
-__all__ = ["FORMATS", "NotAStream", "Round", "detect_format", "relay", "run_tools", "to_messages"]
+__all__ = [
+    "FORMATS",
+    "NotAStream",
+    "Round",
+    "current_call",
+    "detect_format",
+    "relay",
+    "run_tools",
+    "to_messages",
+]

@@ -1,166 +1,124 @@
-"""One round: read the upstream, translate it, and say truthfully how it ended."""
+"""`relay`: open an upstream, pull from it into a reader, and try the next if it fails."""
 
 import logging
-import re
-from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
-import msgspec
-
-from essessey_sync.errors import ProtocolError, TurnCancelled, UnsupportedFormat, UpstreamError
+from essessey_sync.errors import TurnCancelled, UpstreamError
 from essessey_sync.message import wire
-from essessey_sync.message.parsed import ParsedStream
 from essessey_sync.message.publisher import Publisher
-from essessey_sync.providers.formats import FORMATS, detect_format, format_named
-from essessey_sync.providers.round_writer import RoundWriter
-from essessey_sync.providers.translator import Json, Translator
-from essessey_sync.providers.upstream import Signal, Upstream
+from essessey_sync.providers import async_upstream
+from essessey_sync.providers import upstream as sync_upstream
+from essessey_sync.providers.agents import AgentReader, agent_reader, opens_on_loop
+from essessey_sync.providers.failures import blaming_upstream
+from essessey_sync.providers.formats import format_named
+from essessey_sync.providers.round_reader import Round, RoundReader
 
 logger = logging.getLogger(__name__)
 
-_MAX_UNRECOGNISED = 16
-_LOGGED_SKIPS = 10
-_is_code = re.compile(r"[\w.:-]{1,64}", re.ASCII).fullmatch
 
-
-class Round(ParsedStream, frozen=True, kw_only=True):
-    """One answer of the model, with the provider's own finish reason and id for it."""
-
-    provider_stop: str | None = None
-    provider_id: str = ""
-    format: str = ""
-
-
-def relay(pub: Publisher, upstream: object, *, format: str | None = None) -> Round:
+def relay(
+    pub: Publisher,
+    upstream: object,
+    *,
+    fallbacks: Iterable[Callable[[], object]] = (),
+    format: str | None = None,
+) -> Round:
     """Publish one answer of the model as it arrives, close `upstream`, and leave the turn open.
 
-    `upstream` is an SDK's sync stream, an iterable of dicts, or the raw body as byte chunks or a
-    binary file. Raises `UpstreamError` if it reports an error or is cut off.
+    `upstream` is an SDK's stream, an agent's run, an iterable of dicts or the raw body, sync or
+    async, or a function that opens one. If it reports an error or is cut off, each of `fallbacks`
+    is tried in turn, and the last one's `UpstreamError` is raised.
     """
     if not isinstance(pub, Publisher):
         raise TypeError(f"relay() takes the publisher first, and got {type(pub).__name__}.")
-    reading = _Reading(pub, format)
-    try:
-        with ExitStack() as cleanup:
-            source = Upstream(pub, upstream, cleanup)
-            if format is not None:
-                format_named(format)
-            pub.start()
-            reading.read(source.frames())
-            round = reading.finish()
-            source.release()
-            return round
-    except Exception as failure:
+    for fallback in _functions(fallbacks):
+        attempt = Attempt(pub, format)
+        try:
+            return _pull(pub, upstream, attempt)
+        except UpstreamError as failure:
+            if attempt.ran_tools:  # The fallback would start afresh, and run them again.
+                raise
+            logger.warning("%s Trying a fallback.", failure)
+            upstream = fallback
+    return _pull(pub, upstream, Attempt(pub, format))
+
+
+class Attempt:
+    """The reading of one upstream, by whoever has its items. It does no I/O.
+
+    Call `begin`, then `feed` until that returns True or the upstream ends, and then `finish`. Give
+    `fail` any exception, from these or from the upstream. One thread uses it at a time.
+    """
+
+    def __init__(self, pub: Publisher, format: str | None = None) -> None:
+        self._pub = pub
+        self._format = format
+        self._reader: RoundReader | AgentReader = RoundReader(pub, format)
+        self._begun = self._fed = False
+
+    @property
+    def ran_tools(self) -> bool:
+        return isinstance(self._reader, AgentReader) and self._reader.ran_tools
+
+    def begin(self) -> None:
+        if not self._begun:
+            self._begun = True
+            self._pub.begin_round()
+            if self._format is not None:
+                format_named(self._format)
+
+    def feed(self, item: Any) -> bool:
+        """Take bytes, a decoded chunk or an agent's event. Returns whether the answer is over."""
+        if not self._fed:
+            self._fed = True
+            if self._format is None:
+                self._reader = agent_reader(self._pub, item) or self._reader
+        return self._reader.feed(item)
+
+    def finish(self) -> Round:
+        return self._reader.finish()
+
+    def fail(self, failure: Exception) -> None:
+        """End the round as failed. Raises `TurnCancelled` if the cause was a stop."""
         if not isinstance(failure, TurnCancelled):
-            pub.raise_if_cancelled()
+            self._pub.raise_if_cancelled()
             with suppress(Exception):  # The sink may be what failed, and the first cause matters.
-                reading.writer.abandon()
+                self.begin()  # Or what the producer wrote before would count as this round's.
+                self._reader.abandon()
         if isinstance(failure, UpstreamError):
-            failure.partial = reading.round(status="failed", error=wire.public_error(failure))
+            failure.partial = self._reader.round(status="failed", error=wire.public_error(failure))
+
+
+def _pull(pub: Publisher, upstream: Any, attempt: Attempt) -> Round:
+    try:
+        if _is_function(upstream):
+            attempt.begin()  # First, so that the request's history holds no failed round.
+            with blaming_upstream(pub):
+                upstream = _on_loop(upstream) if opens_on_loop(upstream) else upstream()
+        read = async_upstream.read if async_upstream.is_async(upstream) else sync_upstream.read
+        read(pub, upstream, attempt)
+        return attempt.finish()
+    except Exception as failure:
+        attempt.fail(failure)
         raise
 
 
-class _Reading:
-    def __init__(self, pub: Publisher, format: str | None) -> None:
-        self.writer = RoundWriter(pub)
-        self._expected = format
-        self._translator: Translator | None = None
-        self._unrecognised = 0
-        self._skipped = 0
-        self._done = False
-        self._torn = False
+async def _on_loop(open: Callable[[], object]) -> object:
+    return open()
 
-    def read(self, frames: Iterable[Json | Signal]) -> None:
-        translator = None
-        for frame in frames:
-            if not isinstance(frame, dict):
-                if frame is Signal.DONE:
-                    self._done = True
-                    return
-                self._torn = frame is Signal.TORN
-                self._skip()
-                continue
-            if translator := translator or self._detect(frame):
-                try:
-                    translator.feed(frame)
-                except UnsupportedFormat:
-                    raise
-                except (LookupError, TypeError, AttributeError, ProtocolError):
-                    self._skip()
-                if translator.error is not None:
-                    raise _reported(translator.error)
-            if "error" in frame or "message" in frame:
-                _raise_if_error(frame)
-            if translator and translator.ended:
-                return
 
-    def finish(self) -> Round:
-        self.writer.pub.raise_if_cancelled()
-        translator = self._translator
-        if translator is None:
-            if self._unrecognised:
-                raise self._unknown_format()
-            raise UpstreamError("The provider's stream ended before its first chunk.")
-        if not translator.finished(done=self._done, torn=self._torn):
-            raise UpstreamError("The provider's stream was cut off before the answer had finished.")
-        stop_reason = translator.conclude()
-        if stop_reason == wire.CUT_OFF:
-            raise _reported({"type": translator.provider_stop})
-        stop_reason = self.writer.finish(stop_reason, translator.stop_sequence)
-        return self.round(
-            status="completed", stop_reason=stop_reason, stop_sequence=translator.stop_sequence
+def _is_function(upstream: object) -> bool:
+    """A tracer's proxy for a stream may be callable too."""
+    is_stream = sync_upstream.is_readable(upstream) or async_upstream.is_async(upstream)
+    return callable(upstream) and not (is_stream or hasattr(upstream, "__enter__"))
+
+
+def _functions(fallbacks: Any) -> list[Callable[[], object]]:
+    if not isinstance(fallbacks, Iterable) or not all(map(callable, found := list(fallbacks))):
+        raise TypeError(
+            "fallbacks is a list of functions that each open a stream, such as "
+            "`[lambda: other.chat.completions.create(..., stream=True)]`."
         )
-
-    def round(self, **ending: Any) -> Round:
-        writer, translator = self.writer, self._translator
-        fields = msgspec.structs.asdict(writer.pub.snapshot(writer.indexes))
-        fields |= {"stop_reason": None, "usage": writer.usage or None, "skipped": self._skipped}
-        if ending.get("stop_reason") != "tool_use":
-            fields["runnable_blocks"] = []
-        if translator is not None:
-            fields |= {
-                "provider_stop": translator.provider_stop,
-                "provider_id": translator.provider_id,
-                "model": translator.model or fields["model"],
-            }
-        return Round(**fields | ending, format=writer.format)
-
-    def _detect(self, payload: Json) -> Translator | None:
-        name = detect_format(payload)
-        if name is None:
-            if payload.get("type") not in ("ping", "keepalive"):
-                self._unrecognised += 1
-            if self._unrecognised > _MAX_UNRECOGNISED:
-                raise self._unknown_format()
-            return None
-        if self._expected not in (None, name):
-            raise UnsupportedFormat(f"The stream's format is {name!r}, not {self._expected!r}.")
-        self.writer.format = name
-        self._translator = format_named(name).translator(self.writer)
-        return self._translator
-
-    def _unknown_format(self) -> UnsupportedFormat:
-        tried = self._expected or ", ".join(FORMATS)
-        return UnsupportedFormat(f"The stream's first chunks fit none of these formats: {tried}.")
-
-    def _skip(self) -> None:
-        self.writer.pub.start()  # Raises if it is the turn that is at fault: it has ended.
-        self._skipped += 1
-        self.writer.lose_frame()
-        if self._skipped <= _LOGGED_SKIPS:
-            logger.warning("Skipped a malformed frame of the provider's stream.")
-
-
-def _raise_if_error(payload: Json) -> None:
-    if payload.get("error") or "error" in (payload.get("type"), payload.get("object")):
-        raise _reported(payload.get("error") or payload)
-
-
-def _reported(error: object) -> UpstreamError:
-    """Name only the error's codes, since its message may quote the prompt or the answer."""
-    fields = error if isinstance(error, dict) else {}
-    values = (str(fields.get(key) or "") for key in ("type", "code", "status"))
-    codes = ", ".join(dict.fromkeys(filter(_is_code, values))) or "no code"
-    message = f"The provider reported an error ({codes}). The whole of it is in `.error`."
-    return UpstreamError(message, error=error)
+    return found

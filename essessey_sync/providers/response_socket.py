@@ -1,4 +1,4 @@
-"""Waking a thread that is blocked on an httpx response."""
+"""Waking a thread that is blocked on an httpx or urllib3 response."""
 
 import socket
 import threading
@@ -8,7 +8,7 @@ from typing import Any
 
 from essessey_sync.core.protocols import Closing
 
-_DRAIN_SECONDS = 0.1
+DRAIN_SECONDS = 0.1
 
 
 class ResponseSocket(Closing):
@@ -20,11 +20,13 @@ class ResponseSocket(Closing):
 
     def __init__(self, response: Any) -> None:
         self._response = response
-        self._close_response = response.close
+        # What the client itself calls at the end of the body, to give the socket back.
+        self._hook = "release_conn" if hasattr(response, "release_conn") else "close"
+        self._release = getattr(response, self._hook)
         self._lock = threading.Lock()  # Guards `_socket`.
-        self._socket = _own_socket(response)
+        self._socket = _urllib3_socket(response) or _httpx_socket(response)
         if self._socket is not None:
-            response.close = self.close  # httpx calls this itself at the end of the body.
+            setattr(response, self._hook, self._give_back)
 
     def interrupt(self) -> None:
         with self._lock, suppress(OSError):
@@ -36,7 +38,7 @@ class ResponseSocket(Closing):
         """Read `rest` to its end, unless the host keeps it open."""
         if self._socket is None:
             return
-        deadline = threading.Timer(_DRAIN_SECONDS, self.interrupt)
+        deadline = threading.Timer(DRAIN_SECONDS, self.interrupt)
         deadline.daemon = True
         with suppress(Exception):  # The answer is whole, so at worst the connection is lost.
             deadline.start()
@@ -45,14 +47,26 @@ class ResponseSocket(Closing):
         deadline.cancel()
 
     def close(self) -> None:
+        self._let_go()
+        self._response.close()
+
+    def _give_back(self) -> None:
+        self._let_go()
+        self._release()
+
+    def _let_go(self) -> None:
         with self._lock:
             if self._socket is not None:
                 self._socket = None
-                del self._response.close
-        self._close_response()
+                delattr(self._response, self._hook)
 
 
-def _own_socket(response: Any) -> socket.socket | None:
+def _urllib3_socket(response: Any) -> socket.socket | None:
+    found = getattr(getattr(response, "connection", None), "sock", None)
+    return found if isinstance(found, socket.socket) else None
+
+
+def _httpx_socket(response: Any) -> socket.socket | None:
     extensions = getattr(response, "extensions", None)
     if not isinstance(extensions, dict) or response.is_closed:
         return None

@@ -25,6 +25,8 @@ TOOL_FAILED = "The tool failed."
 _BAD_ARGUMENTS = "The tool was not run: its arguments are not valid."
 _UNKNOWN_TOOL = "There is no such tool."
 
+_current_call: contextvars.ContextVar[ToolCall] = contextvars.ContextVar("essessey_tool_call")
+
 
 class _Result(NamedTuple):
     call_id: str
@@ -41,7 +43,7 @@ def run_tools(
     """Run the round's calls as `tools[name](**arguments)`, and publish each result as it comes.
 
     Returns whether the model should be asked again. A cancel raises `TurnCancelled` at once: calls
-    that have not started never do, and the rest finish on their daemon threads, unheard.
+    that have not started never do, async ones are cancelled, and the rest finish unheard.
     """
     _check(round, tools, max_parallel)
     pub.raise_if_cancelled()
@@ -67,6 +69,14 @@ def run_tools(
     return bool(round.tool_calls)
 
 
+def current_call() -> ToolCall:
+    """In a tool that `run_tools` runs, return its call. The id makes a good idempotency key."""
+    try:
+        return _current_call.get()
+    except LookupError:
+        raise RuntimeError("current_call() works only in a tool that run_tools() runs.") from None
+
+
 def error_text(error: BaseException) -> str:
     """Return what the client and the model may be told of a tool's exception."""
     return str(error) if isinstance(error, PublicError) else TOOL_FAILED
@@ -78,8 +88,8 @@ def _check(round: object, tools: object, max_parallel: int) -> None:
     if not isinstance(tools, Mapping):
         raise TypeError(f"tools is a mapping of names to functions, not {type(tools).__name__}.")
     for name, tool in tools.items():
-        if not callable(tool) or inspect.iscoroutinefunction(tool):
-            raise TypeError(f"The tool {name!r} must be a plain function, and not an async one.")
+        if not callable(tool):
+            raise TypeError(f"The tool {name!r} must be a function, not {type(tool).__name__}.")
     if max_parallel < 1:
         raise ConfigurationError(f"max_parallel must be at least 1, not {max_parallel}.")
 
@@ -134,8 +144,11 @@ def _run(
         return _Result(call.id, _BAD_ARGUMENTS, True)
     try:
         with context:
+            _current_call.set(call)
             value = tool(**deepcopy(call.input))  # The round keeps what the model said.
-            text = as_text(value)
+            if inspect.isawaitable(value):
+                value = pub.run_async(value)
+            text = _mcp_text(value) if type(value).__name__ == "CallToolResult" else as_text(value)
     except TurnCancelled:
         raise
     except Exception as error:
@@ -143,6 +156,17 @@ def _run(
             logger.exception("The tool %r failed.", call.name)
         return _Result(call.id, error_text(error), True)
     return _Result(call.id, text, False)
+
+
+def _mcp_text(result: Any) -> str:
+    """Return what an MCP server answered, without the protocol's envelope."""
+    fields = result.model_dump(mode="json", by_alias=True, exclude_none=True)
+    content = fields["content"]
+    if all(each["type"] == "text" for each in content):
+        content = "\n".join(each["text"] for each in content)
+    if fields.get("isError"):  # Its text may be made from an exception's, so it is only logged.
+        raise RuntimeError(f"The MCP server answered with an error: {content}")
+    return as_text(content or fields.get("structuredContent", ""))
 
 
 def _accepts(tool: Tool, arguments: dict[str, Any]) -> bool:

@@ -10,14 +10,14 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import BaseChatModel, FakeListLLM
 from langchain_core.messages import AIMessage, AIMessageChunk, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
-from langchain_core.runnables import RunnableLambda
+from langchain_core.runnables import RunnableLambda, RunnableParallel
 from langchain_core.tools import InjectedToolCallId, ToolException, tool
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command, interrupt
 
-from essessey_sync import PublicError, TurnCancelled, Usage, reassemble
+from essessey_sync import InMemorySink, PublicError, Publisher, TurnCancelled, Usage, reassemble
 from essessey_sync.providers.langchain import CallbackHandler
 
 USAGE = {"input_tokens": 10, "output_tokens": 2, "total_tokens": 12}
@@ -190,6 +190,51 @@ def test_an_interrupt_leaves_its_call_waiting(run):
 
     turn = run(agent([asks("confirm", "a")], [confirm], InMemorySaver()))
     assert (turn.stop_reason, results(turn)) == ("tool_use", [])
+    [(name, data)] = [(event.name, event.data) for event in turn.events]
+    assert (name, data["value"], data["tool_use_id"]) == ("interrupt", "Sure?", "a")
+
+
+def reviewed_agent(*after_rejection):
+    """Asks a person before its one call, and answers the call itself if they say no."""
+    model = Scripted(answers=[asks("echo", "a", text="ran"), ["Done."]])
+
+    def review(state):
+        if interrupt({"question": "Sure?"}) == "yes":
+            return Command(goto="tools")
+        rejection = [ToolMessage("Rejected.", tool_call_id="a"), *after_rejection]
+        return Command(goto="model", update={"messages": rejection})
+
+    graph = StateGraph(MessagesState)
+    graph.add_node("model", lambda state: {"messages": [model.invoke(state["messages"])]})
+    graph.add_node("review", review)
+    graph.add_node("tools", ToolNode([echo]))
+    graph.add_edge(START, "model")
+    graph.add_conditional_edges("model", tools_condition, {"tools": "review", END: END})
+    graph.add_edge("tools", "model")
+    return graph.compile(InMemorySaver())
+
+
+@pytest.mark.parametrize("same", ["handler", "turn", "nothing"])
+@pytest.mark.parametrize(
+    ("decision", "after", "result"),
+    [("yes", [], "ran"), ("no", [], "Rejected."), ("no", [("user", "Why?")], "Rejected.")],
+)
+def test_a_resumed_call_is_shown_once_with_its_result(pub, same, decision, after, result):
+    graph, handler, thread = reviewed_agent(*after), CallbackHandler(pub), {"thread_id": "t"}
+    graph.invoke({"messages": [("user", "Hi")]}, {"callbacks": [handler], "configurable": thread})
+    assert [event.data["value"] for event in pub.snapshot().events] == [{"question": "Sure?"}]
+    pub = Publisher(InMemorySink()) if same == "nothing" else pub
+    handler = handler if same == "handler" else CallbackHandler(pub)
+    graph.invoke(Command(resume=decision), {"callbacks": [handler], "configurable": thread})
+    turn = pub.snapshot()
+    assert [(call.id, call.input) for call in turn.tool_calls] == [("a", {"text": "ran"})]
+    assert (results(turn), turn.text) == ([(result, False)], "Done.")
+
+
+def test_the_calls_in_a_chats_history_are_not_published_again(run):
+    asked = AIMessage("", tool_calls=[{"id": "a", "name": "echo", "args": {}}])
+    history = [asked, ToolMessage("old", tool_call_id="a"), ("user", "Hi")]
+    assert run(agent([["Hello"]], [echo]), input={"messages": history}).tool_calls == []
 
 
 def test_content_blocks_and_the_finish_reason_are_read(run):
@@ -203,10 +248,19 @@ def test_a_plain_text_model_is_published(run):
     assert run(FakeListLLM(responses=["Hello"]), input="Hi").text == "Hello"
 
 
-def test_a_fallback_follows_a_failed_model_whose_call_never_runs(run):
-    failing = Scripted(answers=[[*asks("erase", "a"), lambda: 1 / 0]])
+def test_a_fallback_replaces_what_the_failed_model_said(run):
+    failing = Scripted(answers=[["Good", *asks("erase", "a"), lambda: 1 / 0]])
     turn = run(failing.with_fallbacks([Scripted(answers=[["Hello"]])]), input="Hi")
-    assert (turn.text, turn.status, turn.runnable_tool_calls) == ("Hello", "completed", [])
+    assert (turn.text, turn.status, turn.tool_calls) == ("Hello", "completed", [])
+
+
+def test_a_failure_beside_a_parallel_model_costs_that_model_nothing(run):
+    began, replaced = threading.Barrier(2, timeout=20), threading.Barrier(2, timeout=20)
+    steady = Scripted(answers=[[began.wait, "One ", began.wait, replaced.wait, "two."]])
+    failing = Scripted(answers=[[began.wait, began.wait, lambda: 1 / 0]])
+    fallback = Scripted(answers=[["Other.", replaced.wait]])
+    both = RunnableParallel(a=steady, b=failing.with_fallbacks([fallback]))
+    assert run(both, input="Hi").text == "One two.Other."
 
 
 def test_an_async_run_is_published_in_order(pub):

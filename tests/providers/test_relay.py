@@ -1,21 +1,22 @@
 """What `relay` takes, how a round ends, and what happens to the upstream."""
 
+import base64
 import io
 import json
 import random
 import re
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import anthropic
 import httpx
-import openai
 import pytest
 
 from essessey_sync import (
     EssesseyError,
     ParsedStream,
+    ProtocolError,
     PublicError,
     Publisher,
     TurnCancelled,
@@ -25,10 +26,10 @@ from essessey_sync import (
     reassemble,
 )
 from essessey_sync.providers import FORMATS, NotAStream, detect_format, relay, to_messages
+from essessey_sync.providers.relaying import Attempt
 from tests.providers.hosts import (
     DONE,
     GARBAGE,
-    QUESTION,
     Trip,
     call,
     candidate,
@@ -78,8 +79,21 @@ class Closable:
         lambda frames: (bytes([byte]) for byte in sse(*frames)),
         lambda frames: httpx.Response(200, content=iter([sse(*frames)])),
         lambda frames: [sse(*frames).rstrip()],
+        lambda frames: sse(*frames).replace(b"\n\n", b"\n"),
+        lambda frames: "\n".join(map(json.dumps, frames)).encode(),
+        lambda frames: lambda: frames,
     ],
-    ids=["dicts", "bytes", "file", "single bytes", "response", "no last blank line"],
+    ids=[
+        "dicts",
+        "bytes",
+        "file",
+        "single bytes",
+        "response",
+        "no last blank line",
+        "no blank lines",
+        "JSON lines",
+        "function",
+    ],
 )
 def test_every_shape_of_upstream_is_read(format, shape):
     got = Trip(shape(HELLO[format]))
@@ -124,15 +138,94 @@ def test_rounds_add_up_and_the_last_one_names_the_stop_reason(pub, sink):
     assert ParsedStream.from_dict(json.loads(json.dumps(second.to_dict()))).text == "Long"
 
 
-def test_a_cut_off_round_may_be_retried_and_its_call_never_runs(pub, sink):
+def test_a_cut_off_round_is_retracted_by_its_retry(pub, sink):
     with pub:
         with pytest.raises(UpstreamError, match="cut off") as raised:
             relay(pub, [chunk(content="One"), call("", "erase", id="a")])
         relay(pub, [call("{}", "read", id="a"), chunk("tool_calls")])
     assert (raised.value.partial.text, raised.value.partial.status) == ("One", "failed")
     turn = reassemble(sink.events)
-    assert [(call.name, call.input) for call in turn.tool_calls] == [("erase", None), ("read", {})]
+    assert [(call.name, call.input) for call in turn.tool_calls] == [("read", {})]
+    assert turn.text == ""
     assert [call.name for call in turn.runnable_tool_calls] == ["read"]
+
+
+def test_each_fallback_is_tried_in_turn_and_sees_no_failed_round(pub, sink):
+    usage = {"choices": [], "usage": {"prompt_tokens": 10, "completion_tokens": 2}}
+    seen = []
+
+    def refused():
+        raise ConnectionRefusedError
+
+    def working():
+        seen.append(pub.snapshot().text)
+        return [*CHAT, usage]
+
+    with pub:
+        pub.text("Well: ")
+        cut_off = [chunk(content="Good"), usage]
+        round = relay(pub, cut_off, fallbacks=[refused, working, lambda: pytest.fail("tried")])
+    turn = reassemble(sink.events)
+    assert (seen, round.text, turn.text) == (["Well: "], "Hello", "Well: Hello")
+    assert (turn.status, turn.usage) == ("completed", Usage(20, 4))
+
+
+def test_the_last_fallbacks_error_is_raised(pub, sink):
+    with pub, pytest.raises(UpstreamError, match="ZeroDivisionError") as raised:
+        relay(pub, CHAT[:1], fallbacks=[lambda: 1 / 0])
+    assert (raised.value.partial.text, reassemble(sink.events).status) == ("", "failed")
+
+
+def test_a_request_that_fails_to_open_costs_no_earlier_text(pub):
+    @contextmanager
+    def refused():
+        raise ConnectionRefusedError
+        yield
+
+    pub.text("Well: ")
+    relay(pub, refused(), fallbacks=[lambda: CHAT])
+    assert pub.snapshot().text == "Well: Hello"
+
+
+@pytest.mark.parametrize("body", [b'{"detail": "SECRET"}', b"<p>SECRET</p>", b""])
+def test_a_plain_clients_error_status_is_an_upstream_error(body):
+    failure = Trip(httpx.Response(429, content=iter([body]))).failure
+    assert "(429)" in str(failure) and "SECRET" not in str(failure)
+
+
+def test_no_request_is_opened_once_the_turn_is_stopped(pub):
+    def stopped():
+        pub.cancel()
+        raise ConnectionResetError
+
+    for upstream in stopped, lambda: pytest.fail("opened"):
+        with pytest.raises(TurnCancelled):
+            relay(pub, upstream, fallbacks=[lambda: pytest.fail("tried")])
+
+
+@pytest.mark.parametrize("fallbacks", [lambda: CHAT, [CHAT], None])
+def test_fallbacks_must_be_functions(pub, fallbacks):
+    with pytest.raises(TypeError, match="list of functions"):
+        relay(pub, CHAT, fallbacks=fallbacks)
+
+
+@every_format
+def test_pushed_bytes_give_the_events_that_pulled_ones_do(format, pub, sink):
+    body = sse(*HELLO[format])
+    attempt = Attempt(pub)
+    with pub:
+        attempt.begin()
+        any(attempt.feed(body[at : at + 7]) for at in range(0, len(body), 7))
+        assert attempt.finish().text == "Hello"
+    assert [e.data for e in sink.events[1:]] == [e.data for e in Trip(body).events[1:]]
+
+
+def test_an_sdks_large_bytes_go_out_in_small_events(sdks):
+    image = base64.b64encode(random.Random(0).randbytes(600_000)).decode()
+    part = {"inlineData": {"mimeType": "image/png", "data": image}}
+    got = Trip(sdks.stream("gemini", sse(candidate(part, finish="STOP"))))
+    assert image in json.dumps(got.turn.blocks)
+    assert max(len(event.data) for event in got.events) < 200_000
 
 
 def test_catching_the_error_does_not_make_the_turn_look_finished(pub, sink):
@@ -154,6 +247,7 @@ def test_a_body_with_no_chunk_fails(body):
         b'data: {"type": "error", "code": "quota", "message": "SECRET"}\n\n',
         b'{\n  "error": {\n    "status": "quota",\n    "message": "SECRET"\n  }\n}',
         b'[{"error": {"status": "quota", "message": "SECRET"}}]',
+        b'error: {"code": "quota", "message": "SECRET"}\n\ndata: [DONE]\n\n',
     ],
 )
 @pytest.mark.parametrize("format", [*HELLO, None])
@@ -192,9 +286,11 @@ def test_a_frame_that_does_not_parse_is_logged_and_skipped(format, bad, caplog):
     assert "Skipped" in caplog.text and "SECRET" not in caplog.text
 
 
-def test_a_frame_of_the_wrong_shape_is_skipped():
-    got = trip(CHAT[0], {"choices": [{"delta": 5}]}, chunk(content=5), *CHAT[1:])
-    assert (got.turn.text, got.round.skipped) == ("Hello", 2)
+def test_a_chunk_that_the_translator_cannot_follow_fails_the_round_with_the_cause():
+    got = trip(CHAT[0], {"choices": [{"delta": 5}]}, *CHAT[1:])
+    assert (got.turn.text, got.turn.status, got.round.skipped) == ("Hel", "failed", 0)
+    assert "could not be read as 'openai-chat'" in str(got.failure)
+    assert isinstance(got.failure.__cause__, TypeError | AttributeError)
 
 
 def test_a_skipped_frame_makes_only_the_calls_under_way_unrunnable(sdks):
@@ -284,40 +380,29 @@ def test_a_failure_to_close_does_not_cost_the_answer():
     assert Trip(upstream).turn.status == "completed"
 
 
-def test_a_sink_that_fails_stops_the_relay():
+@pytest.mark.parametrize("error", [OSError, KeyError, TypeError, AttributeError, ProtocolError])
+def test_a_sinks_own_exception_stops_the_relay(error):
     class Full:
         def emit(self, event):
             if event.event == "content_block_delta":
-                raise OSError("full")
+                raise error("full")
 
     upstream = Closable(CHAT)
-    with pytest.raises(OSError, match="full"):
-        relay(Publisher(Full()), upstream)
+    with pytest.raises(error, match="full"):
+        relay(Publisher(Full()), upstream, fallbacks=[lambda: pytest.fail("tried")])
     assert upstream.closed and list(upstream.items) == CHAT[1:]
 
 
 def test_a_stream_of_no_known_format_is_refused_without_reading_it_all(pub):
     with pytest.raises(UnsupportedFormat, match="anthropic, openai-chat"):
         relay(pub, iter(lambda: {"token": "x"}, None))
-    with pytest.raises(UnsupportedFormat, match="none of these"):
-        relay(pub, [{"token": "x"}])
+    for unknown in [{"token": "x"}], b'{"message": {"content": "x"}}\n' * 2, b"data: x\n\n":
+        with pytest.raises(UnsupportedFormat, match="none of these"):
+            relay(pub, unknown)
     with pytest.raises(UnsupportedFormat, match="'openai-chat', not 'gemini'"):
         relay(pub, CHAT, format="gemini")
     with pytest.raises(UnsupportedFormat, match="'openai' is not a format"):
         relay(pub, CHAT, format="openai")
-
-
-def test_an_async_stream_is_refused_with_what_to_pass(pub):
-    async def chunks():
-        yield CHAT[0]
-
-    request = {"model": "m", "messages": QUESTION}
-    for upstream in (
-        chunks(),
-        openai.AsyncOpenAI(api_key="k").chat.completions.create(**request, stream=True),
-    ):
-        with pytest.raises(NotAStream, match="synchronous client"):
-            relay(pub, upstream)
 
 
 def test_a_finished_response_is_refused_with_what_to_pass(pub):
@@ -326,6 +411,8 @@ def test_a_finished_response_is_refused_with_what_to_pass(pub):
         whole,
         [whole],
         json.dumps(whole).encode(),
+        b'{"type": "message", "content": [], "usage": {}}',
+        {"ResponseMetadata": {}, "output": {}, "usage": {}},
         anthropic.types.Message.construct(content=[]),
     ):
         with pytest.raises(NotAStream, match="stream=True"):
@@ -380,7 +467,8 @@ def test_a_tracers_wrapper_sees_every_chunk(sdks):
 def test_no_sdk_is_imported():
     code = "import sys, essessey_sync.providers; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"openai", "anthropic", "google.genai", "httpx", "pydantic"} & set(loaded)
+    sdks = "openai anthropic google.genai httpx pydantic boto3 litellm agents pydantic_ai mcp"
+    assert not set(sdks.split()) & set(loaded)
 
 
 def test_swapped_arguments_are_named(pub):

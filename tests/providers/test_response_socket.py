@@ -1,8 +1,5 @@
 """The real SDKs against a host on loopback."""
 
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 import anthropic
 import httpx
 import openai
@@ -13,44 +10,17 @@ from google import genai
 from essessey_sync import TurnCancelled
 from essessey_sync.providers import relay, response_socket
 from tests.providers.hosts import DONE, QUESTION, candidate, chunk, message, sse, text_block
+from tests.providers.loopback import Silence
 from tests.support.waiting import in_thread, wait_until
-
-
-class Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-
-    def do_POST(self):
-        host = self.server
-        self.rfile.read(int(self.headers["content-length"]))
-        host.clients.add(self.client_address)
-        self.send_response(200)
-        self.send_header("content-type", "text/event-stream")
-        self.send_header("transfer-encoding", "chunked")
-        self.end_headers()
-        self.wfile.write(b"%x\r\n%s\r\n" % (len(host.body), host.body))
-        if host.stays_silent:
-            self.rfile.read()
-            host.hung_up.set()
-        else:
-            self.wfile.write(b"0\r\n\r\n")
-
-    def log_message(self, *args):
-        pass
-
-
-@pytest.fixture
-def host():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.clients, server.hung_up, server.stays_silent = set(), threading.Event(), True
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        in_thread(server.serve_forever, 0.01)
-        yield server
-        server.shutdown()
 
 
 def ask_openai(host):
     create = openai.OpenAI(api_key="k", base_url=host.url).chat.completions.create
     return lambda: create(model="m", messages=QUESTION, stream=True)
+
+
+def ask_with_requests(host):
+    return lambda: requests.post(host.url, json={}, stream=True, timeout=60)
 
 
 def ask_anthropic(host):
@@ -60,10 +30,14 @@ def ask_anthropic(host):
 
 @pytest.mark.parametrize(
     ("ask", "frames"),
-    [(ask_openai, [chunk(content="Hi")]), (ask_anthropic, message(text_block("Hi"))[:3])],
+    [
+        (ask_openai, [chunk(content="Hi")]),
+        (ask_with_requests, [chunk(content="Hi")]),
+        (ask_anthropic, message(text_block("Hi"))[:3]),
+    ],
 )
 def test_a_cancel_frees_a_producer_that_waits_on_a_silent_host(host, pub, ask, frames):
-    host.body = sse(*frames)
+    host.play(Silence(sse(*frames)))
     producer = in_thread(relay, pub, ask(host)())
     wait_until(lambda: pub.snapshot().text)
     pub.cancel()
@@ -72,7 +46,7 @@ def test_a_cancel_frees_a_producer_that_waits_on_a_silent_host(host, pub, ask, f
 
 
 def test_a_cancel_hangs_up_on_gemini_at_its_next_chunk(host, pub):
-    host.body = sse(candidate({"text": "Hi"}), candidate({"text": "!"}))
+    host.play(Silence(sse(candidate({"text": "Hi"}), candidate({"text": "!"}))))
     client = genai.Client(api_key="k", http_options={"base_url": host.url})
 
     def stopped_midway():
@@ -87,7 +61,7 @@ def test_a_cancel_hangs_up_on_gemini_at_its_next_chunk(host, pub):
 
 @pytest.mark.parametrize("client", ["requests", "httpx"])
 def test_a_plain_http_clients_response_is_read_as_it_arrives(host, pub, client):
-    host.body = sse(chunk(content="Hi"), DONE)
+    host.play(Silence(sse(chunk(content="Hi"), DONE)))
     if client == "requests":
         upstream = requests.post(host.url, json={}, stream=True, timeout=20)
     else:
@@ -97,14 +71,14 @@ def test_a_plain_http_clients_response_is_read_as_it_arrives(host, pub, client):
 
 
 def test_a_host_that_stays_open_after_its_end_marker_does_not_hold_the_round(host, pub):
-    host.body = sse(chunk(content="Hi"), DONE)
+    host.play(Silence(sse(chunk(content="Hi"), DONE)))
     assert in_thread(relay, pub, ask_openai(host)()).result(20).text == "Hi"
     assert host.hung_up.wait(20)
 
 
 def test_rounds_share_one_connection_which_a_late_interrupt_leaves_alone(host, pub, monkeypatch):
-    monkeypatch.setattr(response_socket, "_DRAIN_SECONDS", 20)
-    host.body, host.stays_silent = sse(chunk(content="Hi"), DONE), False
+    monkeypatch.setattr(response_socket, "DRAIN_SECONDS", 20)
+    host.play(*[sse(chunk(content="Hi"), DONE)] * 3)
     ask = ask_openai(host)
     relay(pub, ask())
     response = ask().response

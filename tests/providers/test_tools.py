@@ -1,3 +1,5 @@
+import asyncio
+import contextvars
 import functools
 import json
 import threading
@@ -15,7 +17,7 @@ from essessey_sync import (
     UpstreamError,
 )
 from essessey_sync.flask import FlaskHub
-from essessey_sync.providers import relay, run_tools
+from essessey_sync.providers import current_call, relay, run_tools
 from tests.providers.hosts import GARBAGE, call, chunk, message, sse, text_block
 from tests.support.waiting import in_thread, wait_until
 
@@ -170,15 +172,52 @@ def test_a_stop_raised_in_a_tool_is_not_swallowed(pub, stop):
         run_tools(pub, asks(pub, "f"), {"f": tool})
 
 
-def test_misuse_is_named(pub):
-    async def later():
-        pass
+def test_async_tools_run_together_with_their_own_call_and_the_producers_variables(pub):
+    tenant, together = contextvars.ContextVar("tenant"), asyncio.Barrier(2)
 
+    async def later():
+        await asyncio.wait_for(together.wait(), 20)
+        return [tenant.get(), current_call().id]
+
+    async def broken():
+        raise KeyError("password")
+
+    tenant.set("acme")
+    tools = {"later": later, "broken": broken, "plain": lambda: current_call().name}
+    run_tools(pub, asks(pub, "later", "later", "broken", "plain"), tools)
+    assert results(pub) == [
+        ('["acme","0"]', False),
+        ('["acme","1"]', False),
+        ("The tool failed.", True),
+        ("plain", False),
+    ]
+
+
+def test_a_cancel_cancels_an_async_tool(pub):
+    started, left = threading.Event(), threading.Event()
+
+    async def tool():
+        started.set()
+        try:
+            await asyncio.sleep(60)
+        finally:
+            left.set()
+
+    running = in_thread(run_tools, pub, asks(pub, "f"), {"f": tool})
+    assert started.wait(20)
+    pub.cancel()
+    assert isinstance(running.exception(20), TurnCancelled)
+    assert left.wait(20)
+
+
+def test_misuse_is_named(pub):
     round = asks(pub, "f")
     with pytest.raises(TypeError, match="mapping"):
         run_tools(pub, round, [print])
-    with pytest.raises(TypeError, match="async"):
-        run_tools(pub, round, {"f": later})
+    with pytest.raises(TypeError, match="must be a function"):
+        run_tools(pub, round, {"f": "text"})
+    with pytest.raises(RuntimeError, match="only in a tool"):
+        current_call()
     with pytest.raises(TypeError, match="Round"):
         run_tools(pub, round.tool_calls, {})
     with pytest.raises(ConfigurationError, match="max_parallel"):
