@@ -100,9 +100,9 @@ def _follow(events: Iterable[Event], terminal: Terminal | None) -> ParsedStream:
     turn = Accumulator()
     try:
         for event in events:
-            change = turn.feed(event)
-            if change and terminal:
-                terminal.show(change, turn)
+            for change in turn.feed(event):
+                if terminal:
+                    terminal.show(change)
             if turn.ended:
                 break
     except EssesseyError as failure:

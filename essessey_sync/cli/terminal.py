@@ -5,8 +5,14 @@ import re
 from typing import TextIO
 
 from essessey_sync.core.jsontext import encode
-from essessey_sync.message.accumulator import Accumulator, Change
 from essessey_sync.message.block_state import BlockState
+from essessey_sync.message.changes import (
+    BlocksRetracted,
+    BlockStopped,
+    Change,
+    ContentAdded,
+    EventPublished,
+)
 
 # C0 but tab and newline, DEL, C1, and the overrides and isolates that reorder a line.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -29,27 +35,25 @@ class Terminal:
         self._last_kind = ""
         self._tool_names: dict[str, str] = {}  # By call id.
 
-    def show(self, change: Change, turn: Accumulator) -> None:
-        kind, subject, content = change
-        if kind == "delta":
-            self._prose(subject, content)
-        elif kind == "block_start":
-            self._prose(subject, subject.content)
-        elif kind == "block_stop":
-            self._whole(subject)
-        elif kind == "custom":
-            self._line(f"[{subject.name}] {encode(subject.data).decode()}", _DIM)
-        elif kind == "start":
-            for block in turn.blocks.values():
-                self._prose(block, block.content)
+    def show(self, change: Change) -> None:
+        match change:
+            case ContentAdded():
+                self._prose(change.block, change.content)
+            case BlockStopped(block):
                 self._whole(block)
+            case BlocksRetracted(blocks):
+                for block in blocks:
+                    self._retracted(block)
+            case EventPublished(event):
+                label = event.name if event.key is None else f"{event.name} {event.key}"
+                self._line(f"[{label}] {encode(event.data).decode()}", _DIM)
 
     def end_line(self) -> None:
         if self._mid_line:
             self._write("\n")
 
     def _prose(self, block: BlockState, text: str) -> None:
-        if not text or block.type not in ("text", "thinking"):
+        if block.type not in ("text", "thinking"):
             return
         self._turn_to(block.type)
         if block.type == "text":
@@ -70,6 +74,13 @@ class Terminal:
             self._line(f"[{label}] {name} {block.content}", colour)
         elif block.type not in ("text", "thinking"):
             self._line(f"[{block.type}]", _DIM)
+
+    def _retracted(self, block: BlockState) -> None:
+        """What was written may have scrolled away or gone down a pipe, so it is not erased."""
+        if block.type.endswith("tool_use"):
+            self._line(f"[retracted call] {block.start.get('name')} {block.content}", _RED)
+        else:
+            self._line(f"[retracted {block.type}] {block.content}".rstrip(), _RED)
 
     def _line(self, text: str, colour: str) -> None:
         self._turn_to("line")

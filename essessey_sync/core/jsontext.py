@@ -1,4 +1,4 @@
-"""JSON that is valid UTF-8, and one line to every client."""
+"""JSON that is valid UTF-8, one line to every client, and not nested beyond reason."""
 
 import json
 from collections.abc import Mapping
@@ -8,6 +8,13 @@ import msgspec
 
 NOT_JSON = (msgspec.DecodeError, ValueError, RecursionError)
 """What decoding can raise. In older msgspec releases the first is not a ValueError."""
+
+MAX_DEPTH = 64
+"""How many arrays and objects may enclose each other.
+
+Deeper JSON can exhaust the stack of whatever copies, saves or sends it later, long after it was
+accepted. This also leaves room for a saved message in MySQL's JSON columns, which stop at 100.
+"""
 
 
 def _as_builtin(value: Any) -> object:
@@ -44,6 +51,35 @@ def encode(value: Any) -> bytes:
         for raw, escaped in _LINE_BREAKS:
             data = data.replace(raw, escaped)
     return data
+
+
+def check_depth(value: object, limit: int = MAX_DEPTH) -> None:
+    """Raise ValueError if the dicts and lists of a decoded value nest deeper than `limit`."""
+    pending = [(value, 1)] if isinstance(value, dict | list) else []
+    while pending:
+        container, depth = pending.pop()
+        if depth > limit:
+            raise ValueError(f"The JSON is nested more than {limit} levels deep.")
+        for item in container.values() if isinstance(container, dict) else container:
+            if isinstance(item, (dict, list)):
+                pending.append((item, depth + 1))
+
+
+def may_be_too_deep(text: str | bytes, limit: int = MAX_DEPTH) -> bool:
+    """A quick test that spares most JSON text the cost of `check_depth`."""
+    if len(text) <= limit:
+        return False
+    if isinstance(text, str):
+        return text.count("[") + text.count("{") > limit
+    return text.count(b"[") + text.count(b"{") > limit
+
+
+def decode(text: str | bytes, limit: int = MAX_DEPTH) -> Any:
+    """Return the value of JSON text. Raises one of `NOT_JSON`, also if it is nested too deeply."""
+    value = msgspec.json.decode(text)
+    if may_be_too_deep(text, limit):
+        check_depth(value, limit)
+    return value
 
 
 def as_text(value: Any) -> str:

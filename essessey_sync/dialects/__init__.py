@@ -1,11 +1,12 @@
-"""Other UI protocols, each a pure translation of a turn's events, in one file."""
+"""Other UI protocols, each a pure translation of a turn's events."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from essessey_sync.core.event import Event
 from essessey_sync.dialects import ai_sdk
-from essessey_sync.dialects.ai_sdk import to_ui_message
+from essessey_sync.dialects.ui_message import to_ui_message
 
 __all__ = ["DIALECTS", "Dialect", "to_ui_message"]
 
@@ -17,4 +18,7 @@ class Dialect(NamedTuple):
     headers: Mapping[str, str]
 
 
-DIALECTS = {"ai-sdk": Dialect(ai_sdk.UiChunks, ai_sdk.HEADERS)}
+DIALECTS = {
+    "ai-sdk": Dialect(ai_sdk.UiChunks, ai_sdk.HEADERS),
+    "ai-sdk-7": Dialect(partial(ai_sdk.UiChunks, resets_steps=True), ai_sdk.HEADERS),
+}

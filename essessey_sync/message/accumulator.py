@@ -4,6 +4,7 @@ The rules that it keeps:
 
 - A turn has one start, and nothing counts after its terminal event.
 - A block starts once, and takes deltas until it stops. Blocks may interleave.
+- A retracted block leaves the message and takes no more events. Its index is not used again.
 - An event that breaks a rule, or does not parse, is logged, counted and passed over. A tool call
   that may have lost a fragment that way is never runnable.
 - A turn whose start was missed is `truncated`, however it ends, unless it failed. So is one
@@ -11,73 +12,35 @@ The rules that it keeps:
 """
 
 import logging
-from collections.abc import Collection
-from typing import Any, Literal
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import msgspec
-from msgspec import Struct
 
 from essessey_sync.core.event import Event
-from essessey_sync.core.jsontext import NOT_JSON
+from essessey_sync.core.jsontext import NOT_JSON, decode, may_be_too_deep
 from essessey_sync.errors import InvalidStreamEvent
-from essessey_sync.message import wire
+from essessey_sync.message import payloads, wire
 from essessey_sync.message.block_state import BlockState
+from essessey_sync.message.changes import (
+    BlocksRetracted,
+    BlockStarted,
+    BlockStopped,
+    Change,
+    ContentAdded,
+    EventPublished,
+    TurnEnded,
+    TurnStarted,
+)
 from essessey_sync.message.parsed import AppEvent, ErrorInfo, ParsedStream, Status, Usage
+from essessey_sync.message.wire import BLOCK_DELTA
 
 logger = logging.getLogger(__name__)
 
-Change = tuple[Literal["start", "block_start", "delta", "block_stop", "custom", "end"], Any, str]
-"""What an event did: the kind, its `BlockState` or `AppEvent` if any, and a delta's content."""
-
 _LOGGED_SKIPS = 10
+_ENDED = (TurnEnded(),)
 
-
-class _Content(Struct, gc=False):
-    type: str
-    text: str | None = None
-    thinking: str | None = None
-    partial_json: str | None = None
-
-
-class _BlockDelta(Struct, gc=False):
-    index: int
-    delta: _Content
-
-
-class _BlockStart(Struct):
-    index: int
-    content_block: dict[str, Any]
-    previous_round: str | None = None
-
-
-class _BlockStop(Struct):
-    index: int
-
-
-class _BlockRetract(Struct):
-    indexes: list[int]
-
-
-class _Message(Struct):
-    id: str | None = None
-    content: list[dict[str, Any]] | None = None
-    stream_id: str | None = None
-    model: str | None = None
-    stop_reason: str | None = None
-    stop_sequence: str | None = None
-    usage: dict[str, Any] | None = None
-
-
-class _MessageStart(Struct):
-    message: _Message
-
-
-class _MessageDelta(Struct):
-    delta: _Message
-    usage: dict[str, Any] | None = None
-
-
-_decode_delta = msgspec.json.Decoder(_BlockDelta).decode
+_decode_delta = msgspec.json.Decoder(payloads.BlockDelta).decode
 
 
 class Accumulator:
@@ -99,30 +62,33 @@ class Accumulator:
         self.blocks: dict[int, BlockState] = {}
         self.open_blocks: dict[int, BlockState] = {}
         self.retracted: set[int] = set()
-        self._events: list[AppEvent] = []
+        self._intact: list[BlockState] = []  # Started since the last skip that cost a fragment.
+        self._events: dict[tuple[str, str] | int, AppEvent] = {}  # By name and key, or position.
         self._round: list[BlockState] = []  # Since the last boundary that the producer marked.
 
     @property
     def ended(self) -> bool:
         return self.status != "streaming"
 
-    def feed(self, event: Event) -> Change | None:
-        """Apply one event. Returns None if there is nothing for a view to show."""
+    def feed(self, event: Event) -> Sequence[Change]:
+        """Apply one event, and return what it changed that a view might show."""
         if self.status != "streaming":
-            return None
+            return ()
         try:
-            if event.event != wire.BLOCK_DELTA:
+            if event.event != BLOCK_DELTA:
                 return self._apply(event)
             payload = _decode_delta(event.data)
             delta = payload.delta
-            block = self.open_blocks.get(payload.index) or self._join_midway(payload)
+            block = self.open_blocks.get(payload.index)
+            if block is None:
+                return self._join_midway(payload, event)
             if delta.type != block.delta_type:
                 self._add_detail(block, event)
-                return None
+                return ()
             content = delta.thinking or delta.text or delta.partial_json
             if content:
                 block.parts.append(content)
-                return "delta", block, content
+                return (ContentAdded(block, content),)
             if delta.thinking is delta.text is delta.partial_json is None:
                 raise ValueError("The delta has no content field.")
         except InvalidStreamEvent:
@@ -130,13 +96,12 @@ class Accumulator:
                 raise
             self._skip(event, "it cannot follow the events before it")
             if self.ended:
-                return "end", None, ""
+                return _ENDED
         except (*NOT_JSON, KeyError):
-            self._skip(event, "its payload is malformed")
-            if event.event in (wire.BLOCK_DELTA, "message"):
-                for block in self.open_blocks.values():
-                    block.damaged = True
-        return None
+            self._skip(event, "its payload is malformed or nested too deeply")
+            if event.event in (BLOCK_DELTA, "message"):
+                self._damage_open_blocks()
+        return ()
 
     def truncate(self, error: ErrorInfo | None = None) -> None:
         """Record that the source is over. A turn that has its ending keeps it."""
@@ -159,7 +124,7 @@ class Accumulator:
             usage=self.usage or None,
             error=self.error,
             blocks=blocks,
-            events=list(self._events) if indexes is None else [],
+            events=list(self._events.values()) if indexes is None else [],
             skipped=self.skipped,
             raw_arguments=[state.arguments for state in states if state.type == "tool_use"],
             runnable_blocks=self._runnable(states, blocks),
@@ -184,60 +149,57 @@ class Accumulator:
                 waiting[block["id"]] = position
         return sorted(waiting.values())
 
-    def _apply(self, event: Event) -> Change | None:
+    def _apply(self, event: Event) -> Sequence[Change]:
+        if event.event != wire.ERROR and may_be_too_deep(event.data):
+            decode(event.data, wire.MAX_PAYLOAD_DEPTH)
         match event.event:
             case wire.BLOCK_START:
-                start = msgspec.json.decode(event.data, type=_BlockStart)
-                return "block_start", self._start_block(start), ""
+                return self._start_block(msgspec.json.decode(event.data, type=payloads.BlockStart))
             case wire.BLOCK_STOP:
-                index = msgspec.json.decode(event.data, type=_BlockStop).index
-                if index not in self.open_blocks:
-                    raise InvalidStreamEvent(f"A stop came for block {index}, which is not open.")
-                block = self.open_blocks.pop(index)
-                block.closed = True
-                return "block_stop", block, ""
+                stop = msgspec.json.decode(event.data, type=payloads.BlockStop)
+                return (self._stop_block(stop.index),)
             case wire.BLOCK_RETRACT:
-                for index in msgspec.json.decode(event.data, type=_BlockRetract).indexes:
-                    self.blocks.pop(index).closed = True
-                    self.open_blocks.pop(index, None)
-                    self.retracted.add(index)
-                return None
+                retraction = msgspec.json.decode(event.data, type=payloads.BlockRetract)
+                return self._retract(retraction.indexes)
             case wire.MESSAGE_START:
-                self._start(msgspec.json.decode(event.data, type=_MessageStart).message)
-                return "start", None, ""
+                start = msgspec.json.decode(event.data, type=payloads.MessageStart)
+                return self._start(start.message)
             case wire.MESSAGE_DELTA:
-                update = msgspec.json.decode(event.data, type=_MessageDelta)
+                update = msgspec.json.decode(event.data, type=payloads.MessageDelta)
                 self.stop_reason = update.delta.stop_reason or self.stop_reason
                 self.stop_sequence = update.delta.stop_sequence or self.stop_sequence
                 self._revise_usage(update.usage)
-                return None
+                return ()
             case wire.MESSAGE_STOP:
                 if not self.started:
                     self.truncate()
                 else:
                     self.status = "cancelled" if self.stop_reason == "cancelled" else "completed"
-                return "end", None, ""
+                return _ENDED
             case wire.ERROR:
                 self._fail(event)
-                return "end", None, ""
+                return _ENDED
             case wire.PING:
-                return None
+                return ()
         return self._apply_unknown(event)
 
-    def _apply_unknown(self, event: Event) -> Change | None:
-        payload = event.json()
+    def _apply_unknown(self, event: Event) -> Sequence[Change]:
+        payload, key = event.json(), None
         if isinstance(payload, dict):
             name = str(payload.get("type"))
             if event.event == "message" and name in wire.PROTOCOL_NAMES:
                 return self.feed(Event(name, event.data))  # A gateway dropped the event names.
             if payload.keys() == {"type", "data"}:
                 payload = payload["data"]
-        self._events.append(AppEvent(event.event, payload))
-        return "custom", self._events[-1], ""
+            elif payload.keys() == {"type", "data", "key"} and isinstance(payload["key"], str):
+                payload, key = payload["data"], payload["key"]
+        published = AppEvent(event.event, payload, key)
+        self._events[len(self._events) if key is None else (event.event, key)] = published
+        return (EventPublished(published),)
 
-    def _start(self, message: _Message) -> None:
+    def _start(self, message: payloads.Message) -> list[Change]:
         if self.started or self.blocks:
-            if (message.id or "") != self.message_id:  # What follows would be spliced on.
+            if (message.id or "") != self.message_id:  # Or two turns would be joined into one.
                 self.truncate(ErrorInfo(InvalidStreamEvent.code, "Another turn began."))
             raise InvalidStreamEvent("A message_start came when the turn had already begun.")
         self.started = True
@@ -246,12 +208,14 @@ class Accumulator:
         self.stream_id = message.stream_id or ""
         self.model = message.model or self.model
         self._revise_usage(message.usage)
+        changes: list[Change] = [TurnStarted(self.message_id, self.stream_id, self.model)]
         for index, content_block in enumerate(message.content or ()):  # These come whole.
-            self._start_block(_BlockStart(index, content_block))
-            self.open_blocks.pop(index).closed = True
+            changes += self._start_block(payloads.BlockStart(index, content_block))
+            changes.append(self._stop_block(index))
+        return changes
 
-    def _start_block(self, start: _BlockStart) -> BlockState:
-        if start.index in self.blocks:
+    def _start_block(self, start: payloads.BlockStart) -> Sequence[Change]:
+        if start.index in self.blocks or start.index in self.retracted:
             raise InvalidStreamEvent(f"Block {start.index} was started twice.")
         block = BlockState(start.index, start.content_block)
         if start.previous_round is not None:
@@ -262,23 +226,49 @@ class Accumulator:
         elif self._round and self._round[-1].type == "tool_result":
             block.starts_round = block.type != "tool_result"
         self._round.append(block)
+        self._intact.append(block)
         self.blocks[start.index] = self.open_blocks[start.index] = block
-        return block
+        if block.parts:
+            return BlockStarted(block), ContentAdded(block, block.content)
+        return (BlockStarted(block),)
 
-    def _join_midway(self, payload: _BlockDelta) -> BlockState:
+    def _stop_block(self, index: int) -> BlockStopped:
+        if index not in self.open_blocks:
+            raise InvalidStreamEvent(f"A stop came for block {index}, which is not open.")
+        block = self.open_blocks.pop(index)
+        block.closed = True
+        return BlockStopped(block)
+
+    def _retract(self, indexes: set[int]) -> Sequence[Change]:
+        """An index of no block is passed over, so that the others still leave the message."""
+        blocks = tuple(self.blocks.pop(index) for index in sorted(indexes) if index in self.blocks)
+        for block in blocks:
+            block.closed = True
+            self.open_blocks.pop(block.index, None)
+            self.retracted.add(block.index)
+        return (BlocksRetracted(blocks),) if blocks else ()
+
+    def _join_midway(self, payload: payloads.BlockDelta, event: Event) -> Sequence[Change]:
         """Keep the prose of a block whose start was missed along with the turn's."""
         kind = payload.delta.type.removesuffix("_delta")
         if payload.index in self.blocks:
             self.blocks[payload.index].damaged = True
         if self.started or self._strict or kind not in ("text", "thinking"):
             raise InvalidStreamEvent(f"A delta came for block {payload.index}, which is not open.")
-        return self._start_block(_BlockStart(payload.index, {"type": kind}))
+        started = self._start_block(payloads.BlockStart(payload.index, {"type": kind}))
+        return (*started, *self.feed(event))
 
     def _add_detail(self, block: BlockState, event: Event) -> None:
-        delta = event.json()["delta"]
+        delta = decode(event.data, wire.MAX_PAYLOAD_DEPTH)["delta"]
         if block.delta_type is not None and delta["type"] in wire.DELTA_FIELDS:
             raise ValueError("The delta is for another type of block.")
         block.add_detail(delta)
+
+    def _damage_open_blocks(self) -> None:
+        """The delta that was skipped may have been for any of them."""
+        for block in self._intact:
+            block.damaged |= not block.closed
+        self._intact = []
 
     def _fail(self, event: Event) -> None:
         """An `error` ends the turn even if its payload says nothing of use."""

@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from msgspec import Raw
+
 from essessey_sync.core.jsontext import encode, encode_plain, mend_surrogates
 from essessey_sync.core.protocols import Closing
 from essessey_sync.errors import ProtocolError
@@ -72,7 +74,8 @@ class Block(Closing):
                 fields = wire.DELTA_FIELDS[delta["type"]]
                 self.write_locked(next(filter(None, map(delta.get, fields)), ""))
             else:
-                payload = wire.payload(BLOCK_DELTA, index=self.index, delta=delta)
+                checked = Raw(wire.encode_value(delta, "A delta"))
+                payload = wire.payload(BLOCK_DELTA, index=self.index, delta=checked)
                 self._outbox.record(BLOCK_DELTA, payload)
 
     def close(self) -> None:

@@ -2,14 +2,9 @@
 
 from typing import Any
 
-import msgspec
-
-from essessey_sync.core.jsontext import NOT_JSON, as_text, encode
+from essessey_sync.core.jsontext import NOT_JSON, as_text, decode, encode
 from essessey_sync.message import wire
-from essessey_sync.message.parsed import ContentBlock, ToolCall
-
-_CONTENT_FIELDS = {"text": "text", "thinking": "thinking", "tool_result": "content"}
-_REQUIRED_FIELDS = {"tool_use": ("id", "name"), "tool_result": ("tool_use_id",)}
+from essessey_sync.message.parsed import CONTENT_FIELDS, ID_FIELDS, ContentBlock, ToolCall
 
 
 class BlockState:
@@ -31,11 +26,11 @@ class BlockState:
 
     def __init__(self, index: int, start: ContentBlock) -> None:
         """Raises ValueError if `start` lacks what its type needs."""
-        for field in ("type", *_REQUIRED_FIELDS.get(str(start.get("type")), ())):
+        for field in ("type", *ID_FIELDS.get(str(start.get("type")), ())):
             if not isinstance(start.get(field), str):
                 raise ValueError(f"A content block's {field!r} must be a string.")
         self.index = index
-        self.start = start
+        self.start = start  # Its own to change. Readers get copies from `to_dict`.
         self.type: str = start["type"]
         self.delta_type = wire.content_delta_type(start)
         self.parts: list[str] = []
@@ -45,7 +40,7 @@ class BlockState:
         self.round_stop: str | None = None  # Known once a later round has started.
         self._strings: dict[str, list[str]] = {}
         self._lists: dict[str, list[Any]] = {}
-        if self.type in _CONTENT_FIELDS and (carried := start.get(_CONTENT_FIELDS[self.type])):
+        if self.type in CONTENT_FIELDS and (carried := start.get(CONTENT_FIELDS[self.type])):
             self.parts.append(as_text(carried))
 
     @property
@@ -57,7 +52,7 @@ class BlockState:
 
     @property
     def arguments(self) -> str:
-        """A call's JSON text. One that ended with no fragment has the input of its start."""
+        """A call's JSON text. A call with no fragment has the input that its start carried."""
         if self.content.strip() or not (self.closed or self.start.get("input")) or self.damaged:
             return self.content
         return encode(self.start.get("input") or {}).decode()
@@ -72,17 +67,17 @@ class BlockState:
         if delta["type"] == "citations_delta":
             self._lists.setdefault("citations", []).append(delta["citation"])
         elif delta["type"] == "signature_delta":
-            self.start = {**self.start, "signature": delta["signature"]}
+            self.start["signature"] = delta["signature"]
         elif delta["type"] == wire.LOST_DELTA:
             self.damaged = True
         else:
             for field, value in delta.items():
-                if field in ("type", *_REQUIRED_FIELDS.get(self.type, ())) or value is None:
+                if field in ("type", *ID_FIELDS.get(self.type, ())) or value is None:
                     continue
                 if isinstance(value, str):
                     self._strings.setdefault(field, []).append(value)
                 else:
-                    self.start = {**self.start, field: value}
+                    self.start[field] = value
 
     def to_dict(self) -> ContentBlock:
         block = dict(self.start)
@@ -92,8 +87,8 @@ class BlockState:
         for field, items in self._lists.items():
             carried = block.get(field)
             block[field] = (carried if isinstance(carried, list) else []) + items
-        if self.type in _CONTENT_FIELDS:
-            block[_CONTENT_FIELDS[self.type]] = self.content
+        if self.type in CONTENT_FIELDS:
+            block[CONTENT_FIELDS[self.type]] = self.content
         elif self.delta_type is not None:
             block["input"] = _parse(self.arguments)
         return block
@@ -101,6 +96,6 @@ class BlockState:
 
 def _parse(arguments: str) -> Any:
     try:
-        return msgspec.json.decode(arguments)
+        return decode(arguments)
     except NOT_JSON:
         return None

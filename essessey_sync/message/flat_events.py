@@ -10,24 +10,27 @@ from essessey_sync.core.jsontext import NOT_JSON
 from essessey_sync.errors import ReadError
 from essessey_sync.message.accumulator import Accumulator
 from essessey_sync.message.block_state import BlockState
-from essessey_sync.message.parsed import ToolCall, Usage
+from essessey_sync.message.changes import BlocksRetracted, BlockStopped, ContentAdded
+from essessey_sync.message.parsed import ParsedStream, ToolCall, Usage
 from essessey_sync.message.reassemble import check_event, settled, source_error
 
 
 class StreamEvent(Struct, frozen=True):
     """The fields that do not apply to `type` are empty. `raw` is the payload it came from."""
 
-    type: Literal["text_delta", "thinking_delta", "tool_call", "done"]
+    type: Literal["text_delta", "thinking_delta", "tool_call", "retract", "done"]
     text: str = ""
     tool_call: ToolCall | None = None
     usage: Usage | None = None
     stop_reason: str | None = None
     raw: dict[str, Any] = {}
+    partial: ParsedStream | None = None
 
 
 def stream_events(source: Iterable[Event]) -> Iterator[StreamEvent]:
     """Yield text and thinking as they come, each call whose JSON is whole, and last `done`.
 
+    `retract` takes back what a round gave, and its `partial` is the message that remains.
     A failed turn raises `TurnFailed`, and a cut-off one `StreamClosedBeforeTerminal`, in place of
     `done`. The source is left open.
     """
@@ -36,25 +39,18 @@ def stream_events(source: Iterable[Event]) -> Iterator[StreamEvent]:
     cause = None
     try:
         for event in source:
-            change = turn.feed(event)
-            if change is None:
-                continue
-            kind, block, content = change
-            if kind == "delta":
-                if block.type == "text":
-                    yield StreamEvent("text_delta", content, raw=_payload(event))
-                elif block.type == "thinking":
-                    yield StreamEvent("thinking_delta", content, raw=_payload(event))
-            elif kind == "end":
+            for change in turn.feed(event):
+                if isinstance(change, ContentAdded):
+                    if change.block.type == "text":
+                        yield StreamEvent("text_delta", change.content, raw=_payload(event))
+                    elif change.block.type == "thinking":
+                        yield StreamEvent("thinking_delta", change.content, raw=_payload(event))
+                elif isinstance(change, BlockStopped) and (call := _whole_call(change.block)):
+                    yield StreamEvent("tool_call", tool_call=call, raw=_payload(event))
+                elif isinstance(change, BlocksRetracted):
+                    yield StreamEvent("retract", raw=_payload(event), partial=turn.snapshot())
+            if turn.status != "streaming":
                 break
-            elif kind == "start":
-                for block in turn.blocks.values():
-                    yield from _carried(block, event)
-                    yield from _whole_call(block, event)
-            elif kind == "block_start":
-                yield from _carried(block, event)
-            elif kind == "block_stop":
-                yield from _whole_call(block, event)
     except Exception as failure:
         check_event(event)
         cause = failure
@@ -66,22 +62,15 @@ def stream_events(source: Iterable[Event]) -> Iterator[StreamEvent]:
     yield StreamEvent("done", "", None, message.usage, message.stop_reason, _payload(event))
 
 
-def _carried(block: BlockState, start: Event) -> Iterator[StreamEvent]:
-    if block.type == "text" and block.content:
-        yield StreamEvent("text_delta", block.content, raw=_payload(start))
-    elif block.type == "thinking" and block.content:
-        yield StreamEvent("thinking_delta", block.content, raw=_payload(start))
-
-
-def _whole_call(block: BlockState, stop: Event) -> Iterator[StreamEvent]:
-    if block.type == "tool_use" and not block.damaged:
-        call = block.tool_call
-        if call.input is not None:
-            yield StreamEvent("tool_call", tool_call=call, raw=_payload(stop))
+def _whole_call(block: BlockState) -> ToolCall | None:
+    if block.type != "tool_use" or block.damaged:
+        return None
+    call = block.tool_call
+    return None if call.input is None else call
 
 
 def _payload(event: Event) -> Any:
     try:
         return event.json()
-    except NOT_JSON:  # The accumulator took it, so what is wrong is in a part that nobody needs.
+    except NOT_JSON:  # Only a part of the payload that the accumulator ignores is malformed.
         return {"type": event.event}

@@ -9,6 +9,8 @@ A round is one answer of the model. The rules for taking one back:
 - A failed round waits to be retracted. Blocks that the producer adds meanwhile are not part of it.
 """
 
+from collections.abc import Collection
+
 from essessey_sync.errors import ProtocolError, UpstreamError
 from essessey_sync.message import wire
 from essessey_sync.message.parsed import ContentBlock
@@ -25,9 +27,10 @@ class Ledger:
         self._last_round = Ending()
         self._unmarked: str | None = None  # The `previous_round` that the next block must carry.
         # The blocks that can still be retracted: the index of each, and its id if it is a call.
-        self._under_way: dict[int, str | None] = {}
-        self._finished: dict[int, str | None] = {}
-        self._failed: dict[int, str | None] = {}
+        self._retractable: dict[int, str | None] = {}
+        self._under_way: set[int] = set()  # The indexes of the round that has not ended,
+        self._finished: set[int] = set()  # of the last one if it ended well,
+        self._failed: set[int] = set()  # and of those that wait to be retracted.
         self._just_failed = False  # The newest round failed, and has not been retracted.
 
     def check(self, start: ContentBlock) -> str | None:
@@ -48,7 +51,8 @@ class Ledger:
             self._settle(start["tool_use_id"])
             return
         self._unmarked = None
-        id = self._under_way[index] = start["id"] if start["type"] == "tool_use" else None
+        self._under_way.add(index)
+        id = self._retractable[index] = start["id"] if start["type"] == "tool_use" else None
         if id is not None:
             self.answered[id] = False
             self._call_indexes[id] = index
@@ -58,13 +62,14 @@ class Ledger:
         """Return the indexes of the failed blocks that the new round replaces."""
         return self._forget(self._failed)
 
-    def end_round(self, ending: Ending) -> str | None:
+    def end_round(self, ending: Ending, indexes: Collection[int] | None) -> str | None:
         """Return the stop reason that decides whether the newest calls may run."""
-        self._finished, self._under_way = self._under_way, {}
+        self._finished = self._under_way if indexes is None else set(indexes)
+        self._under_way = set()
         self._just_failed = ending.stop_reason == wire.CUT_OFF
         if self._just_failed:
             self._failed |= self._finished
-            self._finished = {}
+            self._finished = set()
         self._last_round = ending
         self._calls_this_round = []
         # If this round had no block, the mark is still owed to the round before it.
@@ -97,16 +102,19 @@ class Ledger:
 
     def _settle(self, id: str) -> None:
         self.answered[id] = True
-        for blocks in (self._under_way, self._finished, self._failed):
-            if self._call_indexes[id] in blocks:
-                blocks.clear()
+        call = self._call_indexes[id]
+        self._retractable.pop(call, None)
+        for indexes in (self._under_way, self._finished, self._failed):
+            if call in indexes:
+                while indexes:
+                    self._retractable.pop(indexes.pop(), None)
 
-    def _forget(self, blocks: dict[int, str | None]) -> list[int]:
+    def _forget(self, blocks: set[int]) -> list[int]:
         """Free the ids of these blocks' calls, and start a round with no blocks."""
-        indexes = sorted(blocks)
-        for id in blocks.values():
-            if id is not None:
+        indexes = sorted(index for index in blocks if index in self._retractable)
+        for index in indexes:
+            if (id := self._retractable.pop(index)) is not None:
                 del self.answered[id], self._call_indexes[id]
         blocks.clear()
-        self._under_way, self._finished, self._just_failed = {}, {}, False
+        self._under_way, self._finished, self._just_failed = set(), set(), False
         return indexes

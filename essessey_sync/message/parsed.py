@@ -5,12 +5,19 @@ from typing import Any, Literal, Self
 import msgspec
 from msgspec import Struct
 
+from essessey_sync.core.jsontext import check_depth
 from essessey_sync.errors import UnsupportedFormat
 
 Status = Literal["streaming", "completed", "cancelled", "failed", "truncated"]
 ContentBlock = dict[str, Any]
 
 FORMAT_VERSION = 1
+# Far above the limit on what enters a turn, because the first release saved without one.
+_MAX_SAVED_DEPTH = 256
+
+# By block type, the fields that are always strings: its content, and those that identify it.
+CONTENT_FIELDS = {"text": "text", "thinking": "thinking", "tool_result": "content"}
+ID_FIELDS = {"tool_use": ("id", "name"), "tool_result": ("tool_use_id",)}
 
 
 class Usage(Struct, frozen=True):
@@ -61,11 +68,12 @@ class TimelineItem(Struct, frozen=True):
     execution: Execution | None = None
 
 
-class AppEvent(Struct, frozen=True):
-    """What the application sent with `pub.event(name, data)`."""
+class AppEvent(Struct, frozen=True, omit_defaults=True):
+    """What the application sent with `pub.event(name, data, key)`."""
 
     name: str
     data: Any
+    key: str | None = None
 
 
 class ParsedStream(Struct, frozen=True, kw_only=True):
@@ -140,6 +148,10 @@ class ParsedStream(Struct, frozen=True, kw_only=True):
         """Read back what `to_dict()` gave."""
         if not isinstance(saved, dict) or "version" not in saved:
             raise UnsupportedFormat("Expected a dict from to_dict(), which has a 'version' key.")
+        try:
+            check_depth(saved, _MAX_SAVED_DEPTH)
+        except ValueError as error:
+            raise UnsupportedFormat(f"The saved message cannot be used: {error}") from None
         if saved["version"] != FORMAT_VERSION:
             raise UnsupportedFormat(
                 f"The message was saved in format {saved['version']!r}, and this release reads "
@@ -147,10 +159,31 @@ class ParsedStream(Struct, frozen=True, kw_only=True):
             )
         try:
             message = msgspec.convert(saved, cls)
-            _ = message.timeline, message.runnable_tool_calls  # These read every block.
-        except (msgspec.ValidationError, ValueError, LookupError, TypeError) as error:
-            raise UnsupportedFormat(f"The saved message is damaged: {error!r}") from error
+            message._check_blocks()
+        except (msgspec.ValidationError, ValueError) as error:
+            raise UnsupportedFormat(f"The saved message is damaged: {error}") from error
         return message
+
+    def _check_blocks(self) -> None:
+        """Raise ValueError for what the fields' types allow, and no turn can hold."""
+        for position, block in enumerate(self.blocks):
+            kind = block.get("type")
+            if not isinstance(kind, str):
+                raise ValueError(f"The 'type' of block {position} is not a string.")
+            for field in (CONTENT_FIELDS.get(kind, "type"), *ID_FIELDS.get(kind, ())):
+                if not isinstance(block.get(field), str):
+                    raise ValueError(f"The {field!r} of block {position} is not a string.")
+            if kind.endswith("tool_use") and "input" not in block:
+                raise ValueError(f"Block {position} has no 'input'.")
+        calls = {at for at, block in enumerate(self.blocks) if block["type"] == "tool_use"}
+        if len(self.raw_arguments) != len(calls):
+            raise ValueError("'raw_arguments' does not have one item for each call.")
+        if not calls.issuperset(self.runnable_blocks):
+            raise ValueError("'runnable_blocks' names a block that is not a call.")
+        for name in ("runnable_blocks", "unfinished_blocks", "round_starts"):
+            positions = getattr(self, name)
+            if positions != sorted({at for at in positions if 0 <= at < len(self.blocks)}):
+                raise ValueError(f"{name!r} does not hold positions in 'blocks', in order.")
 
     def _calls_by_position(self) -> dict[int, ToolCall]:
         uses = (item for item in enumerate(self.blocks) if item[1]["type"] == "tool_use")

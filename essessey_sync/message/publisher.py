@@ -8,9 +8,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
+from msgspec import Raw
+
 from essessey_sync.core import loop
 from essessey_sync.core.event import Event
-from essessey_sync.core.jsontext import as_text
+from essessey_sync.core.jsontext import decode, mend_surrogates
 from essessey_sync.core.protocols import Sink
 from essessey_sync.errors import ProtocolError, PublicError, TurnCancelled
 from essessey_sync.message import wire
@@ -83,7 +85,7 @@ class Publisher:
         self._open: dict[int, Block] = {}
         self._text: Block | None = None  # Where `text()` writes.
         self._thinking: Block | None = None  # Where `thinking()` writes.
-        self._passing_thoughts: list[Block] = []  # Those that text or a call will close.
+        self._passing_thoughts: list[Block] = []  # Thinking that text or a call will close.
         self._ledger = Ledger()
         self._before_finish: dict[Callable[[], None], None] = {}
         self._cancel_callbacks: list[Callable[[], object]] = []
@@ -135,23 +137,23 @@ class Publisher:
 
     def tool_call(self, id: str, name: str, input: Any = None) -> None:
         """Publish a whole call. `input` is its arguments, as a value or as JSON text."""
-        arguments = as_text({} if input is None else input)
+        arguments = _as_content({} if input is None else input, "A tool's input")
         with self.lock, self.open_tool_call(id, name) as call:
-            call.write_unchecked(arguments)  # Or a cancel could leave it whole, and empty.
+            call.write_unchecked(arguments)  # A cancel must not cut the call in two.
 
     def open_tool_call(self, id: str, name: str) -> Block:
         """Start a call whose argument JSON is written in fragments. Several may be open."""
         return self.open_block({"type": "tool_use", "id": id, "name": name})
 
     def has_tool_call(self, id: str) -> bool:
-        return id in self._ledger.answered
+        return mend_surrogates(id) in self._ledger.answered
 
     def has_tool_result(self, id: str) -> bool:
-        return self._ledger.answered.get(id, False)
+        return self._ledger.answered.get(mend_surrogates(id), False)
 
     def tool_result(self, id: str, result: Any, *, is_error: bool = False) -> None:
         """Answer a call. Text is sent as it is, and any other value as JSON."""
-        text = as_text(result)
+        text = _as_content(result, "A tool's result")
         flag = {"is_error": True} if is_error else {}
         start = {"type": "tool_result", "tool_use_id": id, **flag}
         with self.lock, self.open_block(start) as block:
@@ -163,7 +165,8 @@ class Publisher:
             kind = BlockState(0, content_block).type
         except ValueError as error:
             raise ProtocolError(str(error)) from None
-        start = dict(content_block)
+        # As readers will decode it, so that the ledger's ids are theirs even if one was mended.
+        start = decode(wire.encode_value(content_block, "A block"))
         for field, empty in _EMPTY_FIELDS.get(kind, {}).items():
             if start.get(field) is None:
                 start[field] = empty
@@ -190,13 +193,17 @@ class Publisher:
             self._passing_thoughts.append(block)
             return block
 
-    def event(self, name: str, data: Any = None) -> None:
-        """Publish an event of the application's own, with any JSON value."""
+    def event(self, name: str, data: Any = None, key: object = None) -> None:
+        """Publish an event of the application's own, with any JSON value.
+
+        In the message, one with a `key` replaces the earlier event of that name and key.
+        """
         if name in _RESERVED_NAMES:
             raise ProtocolError(f"{name!r} is a name of the protocol. Choose another.")
         if not (0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()):
             raise ProtocolError(f"An event name is 1 to {_MAX_NAME_LENGTH} printable characters.")
-        payload = wire.payload(name, data=data)
+        keyed = {} if key is None else {"key": str(key)}
+        payload = wire.payload(name, data=Raw(wire.encode_value(data, "An event's data")), **keyed)
         with self.lock:
             self.start()
             self._outbox.record(name, payload)
@@ -223,19 +230,28 @@ class Publisher:
         with self.lock:
             self.start()
             self._close_implicit_blocks("text")
-            self._retract(self._ledger.begin_round())
+            if indexes := self._ledger.begin_round():
+                self._retract(indexes)
 
-    def end_round(self, stop_reason: str, stop_sequence: str | None = None) -> None:
+    def end_round(
+        self,
+        stop_reason: str,
+        stop_sequence: str | None = None,
+        *,
+        indexes: Collection[int] | None = None,
+    ) -> None:
         """Record how one answer of the model ended: a stop reason, or `"error"` if it was cut off.
 
         The turn stays open, and its stop reason defaults to this one. `relay` calls it.
+        `indexes` names the round's blocks, for when other threads publish at the same time.
         """
         if stop_reason != wire.CUT_OFF:
             _check_stop_reason(stop_reason)
         with self.lock:
             self.start()
             self._close_implicit_blocks("text")
-            self._message.stop_reason = self._ledger.end_round(Ending(stop_reason, stop_sequence))
+            ending = Ending(stop_reason, stop_sequence)
+            self._message.stop_reason = self._ledger.end_round(ending, indexes)
 
     def retract_round(self) -> None:
         """Take back the newest round, whether it failed, finished or is under way.
@@ -244,7 +260,9 @@ class Publisher:
         """
         with self.lock:
             self.start()
-            self._retract(self._ledger.retract_round())
+            if indexes := self._ledger.retract_round():
+                self._retract(indexes)
+                self._message.stop_reason = None
             self._close_implicit_blocks("text")
 
     def run_async(self, awaitable: Awaitable[T]) -> T:
@@ -313,7 +331,7 @@ class Publisher:
         if self._outbox.ended:
             return
         self._stops.append(Ending(error=error) if error else Ending("cancelled"))
-        self._outbox.cancelled = True  # Before the lock, which a busy producer seldom lets go of.
+        self._outbox.cancelled = True  # Without the lock, which a busy producer may hog.
         for callback in list(self._cancel_callbacks):
             try:
                 callback()
@@ -386,9 +404,7 @@ class Publisher:
             self._outbox.send(wire.PING, wire.payload(wire.PING))
 
     def _retract(self, indexes: list[int]) -> None:
-        if indexes:
-            payload = wire.payload(wire.BLOCK_RETRACT, indexes=indexes)
-            self._outbox.record(wire.BLOCK_RETRACT, payload)
+        self._outbox.record(wire.BLOCK_RETRACT, wire.payload(wire.BLOCK_RETRACT, indexes=indexes))
 
     def _has_content(self, chunk: object) -> bool:
         self._outbox.require_live()
@@ -402,6 +418,10 @@ class Publisher:
             self._passing_thoughts = []
         for block in closing:
             block.close()
+
+
+def _as_content(value: Any, what: str) -> str:
+    return value if isinstance(value, str) else wire.encode_value(value, what).decode()
 
 
 def _check_stop_reason(stop_reason: str) -> None:

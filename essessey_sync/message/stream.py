@@ -18,7 +18,7 @@ from essessey_sync.message.accumulator import Accumulator
 from essessey_sync.message.parsed import ErrorInfo, ParsedStream, Usage
 from essessey_sync.message.reassemble import check_event, settled, source_error
 from essessey_sync.message.replay import Replay, Revision
-from essessey_sync.message.typed_events import DoneEvent, ErrorEvent, TypedEvent, typed_events
+from essessey_sync.message.typed_events import DoneEvent, ErrorEvent, TypedEvent, typed_event
 
 _Mode = Literal["events", "result"]
 _CUT_OFF = ErrorInfo("truncated", "The stream does not hold a whole turn.")
@@ -59,7 +59,7 @@ class Stream(Closing):
             if self._message is not None:
                 return
             try:
-                change = self._turn.feed(event)
+                changes = self._turn.feed(event)
             except InvalidStreamEvent as invalid:
                 self._settle(invalid)
                 return
@@ -68,11 +68,11 @@ class Stream(Closing):
             elif self._mode != "result":
                 replay = self._replay
                 replay.steps.append(event)
-                if change is not None:
-                    if self._waiting:
-                        self._readable.notify_all()
-                    at = replay, len(replay.steps)
-                    self._unread.extend(typed_events(change, self._turn, at))
+                for change in changes:
+                    if typed := typed_event(change, (replay, len(replay.steps))):
+                        self._unread.append(typed)
+                        if self._waiting:
+                            self._readable.notify_all()
 
     def publish_partial(
         self,

@@ -1,11 +1,18 @@
 """What iterating a `Stream` gives: immutable events, made for `match`."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from essessey_sync.message.accumulator import Accumulator, Change
 from essessey_sync.message.block_state import BlockState
+from essessey_sync.message.changes import (
+    BlocksRetracted,
+    BlockStarted,
+    BlockStopped,
+    Change,
+    ContentAdded,
+    EventPublished,
+    TurnStarted,
+)
 from essessey_sync.message.parsed import ErrorInfo, ParsedStream, ToolCall
 from essessey_sync.message.replay import Replay
 
@@ -96,10 +103,18 @@ class ToolResultEvent(_MidTurn):
 
 @dataclass(frozen=True, slots=True)
 class CustomEvent(_MidTurn):
-    """What the application sent with `pub.event(name, data)`."""
+    """What the application sent with `pub.event(name, data, key)`."""
 
     name: str
     data: Any
+    key: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class RetractEvent(_MidTurn):
+    """The blocks with these indexes have left the message. `partial` is what remains."""
+
+    indexes: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +145,7 @@ TypedEvent = (
     | ToolCallEndEvent
     | ToolResultEvent
     | CustomEvent
+    | RetractEvent
     | DoneEvent
     | ErrorEvent
 )
@@ -141,43 +157,45 @@ _DELTAS: dict[str, type[TextDeltaEvent | ThinkingDeltaEvent | ToolCallDeltaEvent
 }
 
 
-def typed_events(change: Change, turn: Accumulator, at: Moment) -> Iterator[TypedEvent]:
-    """Yield the events for a change that `turn` has just taken, other than its ending."""
-    kind, subject, content = change
-    if kind == "delta":
-        if subject.type in _DELTAS:
-            yield _DELTAS[subject.type](subject.index, content, _at=at)
-    elif kind == "block_start":
-        yield from _opened(subject, at)
-    elif kind == "block_stop":
-        yield from _closed(subject, at)
-    elif kind == "custom":
-        yield CustomEvent(subject.name, subject.data, _at=at)
-    elif kind == "start":
-        yield StartEvent(turn.message_id, turn.stream_id, turn.model, _at=at)
-        for block in turn.blocks.values():
-            yield from _opened(block, at)
-            yield from _closed(block, at)
+def typed_event(change: Change, at: Moment) -> TypedEvent | None:
+    """Return the event for a change, if it has one. The `Stream` makes the ending's itself."""
+    if isinstance(change, ContentAdded):
+        delta = _DELTAS.get(change.block.type)
+        return delta(change.block.index, change.content, _at=at) if delta else None
+    match change:
+        case BlockStarted(block):
+            return _started(block, at)
+        case BlockStopped(block):
+            return _stopped(block, at)
+        case BlocksRetracted(blocks):
+            return RetractEvent(tuple(block.index for block in blocks), _at=at)
+        case EventPublished(event):
+            return CustomEvent(event.name, event.data, event.key, _at=at)
+        case TurnStarted(message_id, stream_id, model):
+            return StartEvent(message_id, stream_id, model, _at=at)
+    return None
 
 
-def _opened(block: BlockState, at: Moment) -> Iterator[TypedEvent]:
-    if block.type == "text":
-        yield TextStartEvent(block.index, _at=at)
-    elif block.type == "thinking":
-        yield ThinkingStartEvent(block.index, _at=at)
-    elif block.type == "tool_use":
-        yield ToolCallStartEvent(block.index, block.start["id"], block.start["name"], _at=at)
-    if block.content and block.type in _DELTAS:  # So that the deltas add up to the whole.
-        yield _DELTAS[block.type](block.index, block.content, _at=at)
+def _started(block: BlockState, at: Moment) -> TypedEvent | None:
+    match block.type:
+        case "text":
+            return TextStartEvent(block.index, _at=at)
+        case "thinking":
+            return ThinkingStartEvent(block.index, _at=at)
+        case "tool_use":
+            return ToolCallStartEvent(block.index, block.start["id"], block.start["name"], _at=at)
+    return None
 
 
-def _closed(block: BlockState, at: Moment) -> Iterator[TypedEvent]:
-    if block.type == "text":
-        yield TextEndEvent(block.index, block.content, _at=at)
-    elif block.type == "thinking":
-        yield ThinkingEndEvent(block.index, block.content, _at=at)
-    elif block.type == "tool_use":
-        yield ToolCallEndEvent(block.index, block.tool_call, _at=at)
-    elif block.type == "tool_result":
-        id, is_error = block.start["tool_use_id"], bool(block.start.get("is_error"))
-        yield ToolResultEvent(block.index, id, block.content, is_error, _at=at)
+def _stopped(block: BlockState, at: Moment) -> TypedEvent | None:
+    match block.type:
+        case "text":
+            return TextEndEvent(block.index, block.content, _at=at)
+        case "thinking":
+            return ThinkingEndEvent(block.index, block.content, _at=at)
+        case "tool_use":
+            return ToolCallEndEvent(block.index, block.tool_call, _at=at)
+        case "tool_result":
+            id, is_error = block.start["tool_use_id"], bool(block.start.get("is_error"))
+            return ToolResultEvent(block.index, id, block.content, is_error, _at=at)
+    return None

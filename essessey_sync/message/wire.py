@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from essessey_sync.core.jsontext import encode
-from essessey_sync.errors import PublicError, UpstreamError
+from essessey_sync.core.jsontext import MAX_DEPTH, decode, encode, may_be_too_deep
+from essessey_sync.errors import ProtocolError, PublicError, UpstreamError
 from essessey_sync.message.parsed import ContentBlock, ErrorInfo, Usage
 
 MESSAGE_START = "message_start"
@@ -31,6 +31,8 @@ CUT_OFF = "error"
 
 # Escaping makes a character up to six bytes, and thinking is sent twice: this stays under 64 KiB.
 MAX_DELTA_CHARS = 5000
+
+MAX_PAYLOAD_DEPTH = MAX_DEPTH + 4  # A `message_start` wraps a call's input in four more levels.
 
 DELTA_FIELDS = {
     "text_delta": ("text",),
@@ -60,6 +62,21 @@ def delta_template(index: int, delta_type: str) -> list[bytes]:
 
 def payload(name: str, /, **fields: Any) -> bytes:
     return encode({"type": name, **fields})
+
+
+def encode_value(value: Any, what: str) -> bytes:
+    """Return a value of the producer's as JSON, unless it is nested too deeply to publish."""
+    too_deep = f"{what} cannot be nested more than {MAX_DEPTH} levels deep."
+    try:
+        data = encode(value)
+    except RecursionError:
+        raise ProtocolError(too_deep) from None
+    if may_be_too_deep(data):
+        try:
+            decode(data)
+        except (ValueError, RecursionError):
+            raise ProtocolError(too_deep) from None
+    return data
 
 
 def message_start(message_id: str, stream_id: str, model: str) -> bytes:

@@ -11,6 +11,7 @@ import pytest
 from essessey_sync import InMemorySink, ParsedStream, PublicError, Publisher, reassemble
 from essessey_sync.cli.command import run
 from essessey_sync.sse import frame
+from tests.message.random_turns import retried
 from tests.sse.wires import answer, scripted, streamed
 from tests.support.corpus import expected, provider_cases
 from tests.support.turns import published, rich_turn
@@ -70,6 +71,21 @@ def command(*arguments, **options):
 def test_a_saved_turn_is_shown_with_thinking_and_tools_set_apart(tail, resave):
     summary = "[completed] end_turn; 12 tokens in, 40 out\n"
     assert tail(resave(saved(TURN))) == (0, SHOWN, summary)
+
+
+def test_a_retraction_names_what_it_takes_back_and_json_leaves_that_out(tail):
+    body = saved(published(retried))
+    status, shown, _ = tail(body)
+    assert status == 0
+    assert shown.endswith(
+        "[retracted text] The dose is 5\n"
+        '[retracted call] order {"mg":5}\n'
+        '[retracted call] log {"no\n\n'
+        "The dose is 50 mg.\n\n"
+        '[call] order {"mg":50}\n'
+        '[progress dose] "second try"\n'
+    )
+    assert ParsedStream.from_dict(json.loads(tail(body, "--json")[1])).text == "The dose is 50 mg."
 
 
 def test_json_prints_only_the_message(tail):

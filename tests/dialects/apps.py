@@ -9,6 +9,7 @@ from essessey_sync import PublicError
 from essessey_sync.dialects import to_ui_message
 from essessey_sync.providers import relay
 from tests.apps.scripts import hub_options, scratch
+from tests.message.random_turns import random_turn, retried
 from tests.support.turns import rich_turn
 from tests.support.waiting import wait_until
 
@@ -43,7 +44,10 @@ def awkward(pub):
 def producer(question):
     if question.endswith(".sse"):
         return lambda pub: relay(pub, [Path(question).read_bytes()])
-    return {"rich": rich_turn, "gated": gated, "failing": failing, "awkward": awkward}[question]
+    if question.isdigit():
+        return random_turn(int(question))
+    named = {"rich": rich_turn, "gated": gated, "failing": failing, "awkward": awkward}
+    return (named | {"retried": retried})[question]
 
 
 def start(hub, body):
@@ -67,6 +71,10 @@ def flask_app():
     @app.post("/api/chat")
     def ask():
         return sse_response(start(hub, request.json), dialect="ai-sdk")
+
+    @app.post("/api/chat-7")
+    def ask_as_version_7():
+        return sse_response(start(hub, request.json), dialect="ai-sdk-7")
 
     @app.get("/api/chat/<id>/stream")
     def resume(id):

@@ -54,8 +54,8 @@ class Conversation:
         with request(self.server, "GET", path, headers=headers) as response:
             return json.load(response)
 
-    def tab(self, messages=()):
-        api = f"{self.server.url}/api/chat"
+    def tab(self, messages=(), route="chat"):
+        api = f"{self.server.url}/api/{route}"
         return Chat(self._node, version=self._version, api=api, id=self.id, messages=messages)
 
     def in_mid_answer(self):
@@ -192,6 +192,54 @@ def test_overlapping_rounds_stray_results_and_refused_keys_do_not_break_the_clie
     (call,) = tool_parts(answer)
     assert (call["input"], call["output"]) == ({"url": "u"}, '{"__proto__":{"x":1}}')
     assert answer["parts"][-1]["data"] == '{"constructor":{"prototype":1}}'
+
+
+def unretracted(message):
+    """The parts that the manual's filter leaves, without the steps.
+
+    Calls come last, by id: within one step, a call takes the place of a retracted one with its id.
+    """
+    marks = message["metadata"].get("retracted", {})
+    parts = [part for at, part in enumerate(message["parts"]) if not marks.get(str(at))]
+    parts = [part for part in comparable({"parts": parts})["parts"] if part["type"] != "step-start"]
+    return sorted(parts, key=lambda part: part.get("toolCallId", ""))
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_retracted_parts_are_marked_and_left_neither_streaming_nor_waiting(node, serve, version):
+    chat = Conversation(node, serve("flask", OUR_WORKER), version)
+    answer = chat.tab().ask("retried")["messages"][1]
+    marked = [answer["parts"][int(at)] for at in answer["metadata"]["retracted"]]
+    assert [part["state"] for part in marked] == ["done", "output-error", "output-error"]
+    assert marked[0]["text"] == "The dose is 5"
+    assert unretracted(answer) == unretracted(chat.history()[1])
+    chat.tab([answer])  # The package's validator takes it.
+
+
+def test_the_dialect_for_version_7_removes_retracted_parts(node, serve):
+    chat = Conversation(node, serve("flask", OUR_WORKER), "ai7")
+    answer = chat.tab(route="chat-7").ask("retried")["messages"][1]
+    assert (joined(answer, "text"), len(tool_parts(answer))) == ("The dose is 50 mg.", 1)
+    assert "retracted" not in answer["metadata"]
+    assert unretracted(answer) == unretracted(chat.history()[1])
+
+
+@pytest.mark.parametrize(
+    ("version", "route"), [("ai6", "chat"), ("ai7", "chat"), ("ai7", "chat-7")]
+)
+def test_any_mix_of_retractions_and_keyed_events_shows_the_saved_parts(node, serve, version, route):
+    for seed in range(60):
+        chat = Conversation(node, serve("flask", OUR_WORKER), version)
+        state = chat.tab(route=route).ask(str(seed))
+        assert state["status"] == "ready", (seed, state["error"])
+        assert unretracted(state["messages"][1]) == unretracted(chat.history()[1]), seed
+
+
+def test_the_anthropic_sdk_reads_past_a_retraction(node, serve):
+    message = node("anthropic", baseURL=serve("flask", OUR_WORKER).url, text="retried")
+    *_, text, call = message["content"]
+    assert (text["text"], call["input"]) == ("The dose is 50 mg.", {"mg": 50})
+    assert (message["stop_reason"], message["usage"]["output_tokens"]) == ("tool_use", 12)
 
 
 @pytest.mark.parametrize("framework", ["flask", "django"])

@@ -25,6 +25,7 @@ def test_a_message_saved_in_version_1_still_opens():
     assert message.tool_calls[-1] == ToolCall("d", "save", '{"cut', None)
     assert message.runnable_tool_calls == [ToolCall("c", "save", '{"n":1}', {"n": 1})]
     assert [len(blocks) for blocks in message.rounds] == [6, 4]
+    assert message.to_dict() == json.loads(VERSION_1)
     assert message.blocks[7] == {"type": "redacted_thinking", "data": "opaque"}
 
 
@@ -43,6 +44,16 @@ def test_a_turn_cut_anywhere_survives_being_saved_as_json():
         ({"blocks": [{}]}, "damaged"),
         ({"raw_arguments": []}, "damaged"),
         ({"runnable_blocks": [0]}, "damaged"),
+        ({"round_starts": [-1]}, "round_starts"),
+        ({"round_starts": [6, 2]}, "round_starts"),
+        ({"unfinished_blocks": [99]}, "unfinished_blocks"),
+        ({"blocks": [{"type": None}]}, "'type' of block 0"),
+        ({"blocks": [{"type": "text", "text": 1}]}, "'text' of block 0"),
+        ({"blocks": [{"type": "thinking"}]}, "'thinking' of block 0"),
+        ({"blocks": [{"type": "tool_use", "id": [], "name": "f", "input": {}}]}, "'id'"),
+        ({"blocks": [{"type": "tool_result", "tool_use_id": "a", "content": {}}]}, "'content'"),
+        ({"blocks": [{"type": "server_tool_use", "id": "a", "name": "f"}]}, "no 'input'"),
+        ({"events": [{"name": "n", "data": 1, "key": 2}]}, "key"),
     ],
 )
 def test_a_newer_or_damaged_message_is_refused_when_it_is_opened(change, cause):

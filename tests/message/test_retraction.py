@@ -1,6 +1,23 @@
+import anthropic
 import pytest
 
-from essessey_sync import InMemorySink, ProtocolError, Publisher, reassemble
+from essessey_sync import (
+    AppEvent,
+    CustomEvent,
+    InMemorySink,
+    ParsedStream,
+    ProtocolError,
+    Publisher,
+    RetractEvent,
+    Stream,
+    TextDeltaEvent,
+    reassemble,
+    stream_events,
+)
+from tests.message import events as wire
+from tests.message.random_turns import random_turn, retried
+from tests.sse.wires import scripted, streamed
+from tests.support.turns import published
 
 
 @pytest.fixture
@@ -105,3 +122,67 @@ def test_a_failed_round_that_nothing_replaces_still_fails_the_turn(pub, finished
     pub.retract_round()
     message = finished()
     assert (message.status, message.error.type, message.blocks) == ("failed", "upstream_error", [])
+
+
+def test_a_round_that_names_its_blocks_spares_those_of_a_round_beside_it(pub, finished):
+    failing, sound = pub.open_block({"type": "text"}), pub.open_block({"type": "text"})
+    failing.write("Wrong. ")
+    pub.end_round("error", indexes=[failing.index])
+    pub.begin_round()
+    sound.write("Right.")
+    assert finished().text == "Right."
+
+
+def test_a_stream_says_which_blocks_left_and_keeps_each_moments_partial():
+    events = list(Stream.from_source(published(retried)))
+    (retraction,) = (event for event in events if isinstance(event, RetractEvent))
+    assert (retraction.indexes, retraction.partial.blocks) == ((0, 1, 2), [])
+    texts = [event.partial.text for event in events if isinstance(event, TextDeltaEvent)]
+    assert texts == ["The dose is 5", "The dose is 50 mg."]
+    assert [event for event in events if isinstance(event, CustomEvent)] == [
+        CustomEvent("progress", "first try", "dose"),
+        CustomEvent("progress", "second try", "dose"),
+    ]
+
+
+def test_a_keyed_event_replaces_only_the_one_of_its_name_and_key_and_keeps_its_place(pub, finished):
+    for name, data, key in [("a", 1, 7), ("a", 2, None), ("b", 3, 7), ("a", 4, 8), ("a", 5, "7")]:
+        pub.event(name, data, key)
+    pub.event("a", 6)
+    kept = [("a", 5, "7"), ("a", 2), ("b", 3, "7"), ("a", 4, "8"), ("a", 6)]
+    assert finished().events == [AppEvent(*fields) for fields in kept]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_view_of_any_turn_agrees(seed):
+    events = published(random_turn(seed))
+    message = reassemble(events)
+    assert (message.status, message.skipped, message.unfinished_blocks) == ("completed", 0, [])
+    assert Stream.from_source(events).result() == message
+    assert ParsedStream.from_dict(message.to_dict()) == message
+    results = [event for event in events if b'"type":"tool_result"' in event.data]
+    assert len(message.executions) == len(results)  # A tool that ran is never forgotten.
+    characters = []
+    for event in stream_events(events):
+        if event.type == "retract":
+            characters = list(event.partial.text)
+        elif event.type == "text_delta":
+            characters += event.text
+    assert "".join(characters) == message.text
+
+
+def test_a_retracted_block_takes_no_more_events_and_an_unknown_index_is_passed_over():
+    retraction = wire.event("content_block_retract", indexes=[0, 0, 9])
+    late = wire.text(0, "late"), wire.stop(0), wire.block(0, "text", text="again")
+    message = reassemble([*wire.HELLO, retraction, *late, *wire.ending()])
+    assert (message.blocks, message.skipped) == ([], 3)
+
+
+def test_the_anthropic_sdk_reads_past_a_retraction():
+    with scripted(streamed(published(retried))) as server:
+        client = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0)
+        with client, client.messages.stream(model="m", max_tokens=1, messages=[]) as stream:
+            message = stream.get_final_message()
+    *_, text, call = message.content
+    assert (text.text, call.input) == ("The dose is 50 mg.", {"mg": 50})
+    assert (message.stop_reason, message.usage.output_tokens) == ("tool_use", 12)

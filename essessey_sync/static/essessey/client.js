@@ -8,48 +8,115 @@ export function follow(url, options = {}) {
   return new Turn(url, options);
 }
 
-const emptyMessage = () => ({
-  messageId: "",
-  model: "",
-  blocks: [],
-  events: [],
-  stopReason: null,
-  usage: null,
-});
+// The deltas that carry a block's content: the fields that may hold it, and where it goes.
+const CONTENT_DELTAS = new Map([
+  ["text_delta", { from: ["text"], to: "text" }],
+  ["thinking_delta", { from: ["thinking", "text"], to: "thinking" }],
+  ["input_json_delta", { from: ["partial_json"], to: "arguments" }],
+  ["json_partial", { from: ["text"], to: "content" }],
+]);
+const CONTENT_FIELDS = new Map([
+  ["text", "text"],
+  ["thinking", "thinking"],
+  ["tool_result", "content"],
+]);
+const ID_FIELDS = new Map([
+  ["tool_use", ["id", "name"]],
+  ["tool_result", ["tool_use_id"]],
+]);
+const MAX_DEPTH = 64;
 
-// What each of the wire's events, but for the two terminal ones, does to the message.
-const UPDATES = {
-  message_start(turn, { message }) {
-    Object.assign(turn, emptyMessage(), { messageId: message.id, model: message.model });
-  },
-  content_block_start(turn, { index, content_block }) {
+const isCall = (block) => block.type.endsWith("tool_use");
+const contentField = (block) => (isCall(block) ? "arguments" : CONTENT_FIELDS.get(block.type));
+
+/** Builds a turn's message by the rules of the Python `Accumulator`. A test holds them equal. */
+class Reducer {
+  #turn;
+  #blocks = new Map(); // By their index on the wire, which a retraction makes differ from position.
+  #startInputs = new Map(); // By index, for a call that gets no fragment.
+  #keyedEvents = new Map(); // Their positions in `events`, by name and key.
+
+  constructor(turn) {
+    const empty = { messageId: "", model: "", stopReason: null, usage: null };
+    this.#turn = Object.assign(turn, empty, { blocks: [], events: [], retracted: 0 });
+  }
+
+  message_start({ message }) {
+    Object.assign(this.#turn, { messageId: message.id, model: message.model });
+    for (const [index, content_block] of (message.content ?? []).entries()) {
+      this.content_block_start({ index, content_block });
+      this.content_block_stop({ index });
+    }
+  }
+
+  content_block_start({ index, content_block }) {
+    if (this.#blocks.has(index)) return;
     const block = { ...content_block, open: true };
-    if (block.type.endsWith("tool_use")) Object.assign(block, { arguments: "", input: null });
-    if (block.type === "tool_result") block.content ??= "";
-    turn.blocks[index] = block;
-  },
-  content_block_delta(turn, { index, delta }) {
-    const block = turn.blocks[index];
+    const field = contentField(block);
+    if (isCall(block)) {
+      this.#startInputs.set(index, block.input);
+      Object.assign(block, { arguments: "", input: null });
+    } else if (field && typeof block[field] !== "string") {
+      block[field] = block[field] ? JSON.stringify(block[field]) : "";
+    }
+    this.#blocks.set(index, block);
+    this.#turn.blocks.push(block);
+  }
+
+  content_block_delta({ index, delta }) {
+    const block = this.#blocks.get(index);
+    if (!block?.open) return;
     const { type, ...fields } = delta;
-    if (type === "thinking_delta") append(block, "thinking", delta.thinking ?? delta.text);
-    else if (type === "input_json_delta") append(block, "arguments", delta.partial_json);
-    else if (type === "json_partial") append(block, "content", delta.text);
-    else if (type === "citations_delta") (block.citations ??= []).push(delta.citation);
+    const content = contentField(block) && CONTENT_DELTAS.get(type);
+    if (content) {
+      if (content.to !== contentField(block)) block.damaged = true;
+      else block[content.to] += content.from.map((field) => delta[field]).find(Boolean) ?? "";
+    } else if (type === "citations_delta") (block.citations ??= []).push(delta.citation);
     else if (type === "signature_delta") block.signature = delta.signature;
     else if (type === "lost_delta") block.damaged = true;
-    else for (const [field, value] of Object.entries(fields)) append(block, field, value);
-  },
-  content_block_stop(turn, { index }) {
-    const block = turn.blocks[index];
+    else addFields(block, fields);
+  }
+
+  content_block_stop({ index }) {
+    const block = this.#blocks.get(index);
+    if (!block?.open) return;
     block.open = false;
-    if (block.type.endsWith("tool_use") && !block.damaged) {
-      block.input = parseOrNull(block.arguments.trim() || "{}");
+    if (isCall(block) && !block.damaged) {
+      const carried = this.#startInputs.get(index) || {};
+      if (!block.arguments.trim()) block.arguments = JSON.stringify(carried);
+      block.input = parseOrNull(block.arguments);
     }
-  },
-  message_delta(turn, { delta, usage }) {
-    Object.assign(turn, { stopReason: delta.stop_reason, usage });
-  },
-};
+  }
+
+  content_block_retract({ indexes }) {
+    const turn = this.#turn;
+    const gone = new Set(indexes.map((index) => this.#blocks.get(index)));
+    const kept = turn.blocks.filter((block) => !gone.has(block));
+    turn.retracted += turn.blocks.length - kept.length;
+    turn.blocks = kept;
+  }
+
+  message_delta({ delta, usage }) {
+    Object.assign(this.#turn, { stopReason: delta.stop_reason, usage });
+  }
+
+  addEvent(name, { data, key }) {
+    const { events } = this.#turn;
+    if (key === undefined) return events.push({ name, data });
+    const identity = JSON.stringify([name, key]);
+    if (!this.#keyedEvents.has(identity)) this.#keyedEvents.set(identity, events.length);
+    events[this.#keyedEvents.get(identity)] = { name, data, key };
+  }
+}
+
+// The events that `Reducer` has a method for, beside `message_start`.
+const UPDATES = [
+  "content_block_start",
+  "content_block_delta",
+  "content_block_stop",
+  "content_block_retract",
+  "message_delta",
+];
 
 class Turn {
   status = "streaming";
@@ -58,6 +125,7 @@ class Turn {
 
   #url;
   #options;
+  #reducer = new Reducer(this);
   #source = null;
   #timer = null;
   #probe = null;
@@ -72,7 +140,6 @@ class Turn {
     if (!Array.isArray(this.#options.events)) {
       throw new TypeError('`events` is an array of event names, such as ["status"].');
     }
-    Object.assign(this, emptyMessage());
     /** Resolves with the turn however it ends. It never rejects. */
     this.done = new Promise((resolve) => (this.#resolve = resolve));
     this.#connect();
@@ -120,13 +187,15 @@ class Turn {
         if (this.status === "streaming") onChange?.(this);
       });
 
-    for (const [name, update] of Object.entries(UPDATES)) {
-      listen(name, (payload) => update(this, payload));
-    }
+    listen("message_start", (payload) => {
+      this.#reducer = new Reducer(this); // A source with no ids starts over after a drop.
+      this.#reducer.message_start(payload);
+    });
+    for (const name of UPDATES) listen(name, (payload) => this.#reducer[name](payload));
     for (const name of new Set(events)) {
-      listen(name, ({ data }) => {
-        this.events.push({ name, data });
-        onEvent?.(name, data);
+      listen(name, (payload) => {
+        this.#reducer.addEvent(name, payload);
+        onEvent?.(name, payload.data, payload.key);
       });
     }
     listen("message_stop", () => {
@@ -205,15 +274,26 @@ async function inspect(url, withCredentials, signal) {
   return { status, error: cause?.type ? cause : { type: `http_${status}`, message } };
 }
 
-function append(block, field, value) {
-  if (typeof value === "string") block[field] = (block[field] ?? "") + value;
-  else if (value != null) block[field] = value;
+/** A string is appended to the block's field, and any other value but null replaces it. */
+function addFields(block, fields) {
+  for (const [field, value] of Object.entries(fields)) {
+    if (value === null || ID_FIELDS.get(block.type)?.includes(field)) continue;
+    if (field === contentField(block)) continue;
+    const appends = typeof value === "string" && typeof block[field] === "string";
+    block[field] = appends ? block[field] + value : value;
+  }
 }
 
 function parseOrNull(json) {
   try {
-    return JSON.parse(json);
+    const value = JSON.parse(json);
+    return nestsDeeper(value, MAX_DEPTH) ? null : value;
   } catch {
     return null;
   }
+}
+
+function nestsDeeper(value, limit) {
+  if (value === null || typeof value !== "object") return false;
+  return limit === 0 || Object.values(value).some((item) => nestsDeeper(item, limit - 1));
 }

@@ -12,7 +12,8 @@ const NOTES = {
 export class ExchangeView {
   #answer = element("div", "answer");
   #note = element("p", "note");
-  #nodes = []; // By block index. They are kept, so that selections and open details survive.
+  #nodes = []; // By position. They are kept, so that selections and open details survive.
+  #retracted = 0;
 
   constructor(question) {
     const asked = element("p", "question", question);
@@ -20,7 +21,12 @@ export class ExchangeView {
     this.element.dataset.status = "streaming";
   }
 
-  draw({ blocks, status, error, stopReason }) {
+  draw({ blocks, status, error, stopReason, retracted = 0 }) {
+    if (retracted !== this.#retracted) { // Blocks have left, so the nodes no longer line up.
+      this.#retracted = retracted;
+      this.#nodes = [];
+      this.#answer.replaceChildren();
+    }
     const streaming = status === "streaming";
     const results = new Map(blocks.map((block) => [block.tool_use_id, block]));
     blocks.forEach((block, index) => {

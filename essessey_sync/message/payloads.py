@@ -1,0 +1,50 @@
+"""The parts of the wire's payloads that a reader needs, as types to decode them into."""
+
+from typing import Any
+
+from msgspec import Struct
+
+
+class Content(Struct, gc=False):
+    type: str
+    text: str | None = None
+    thinking: str | None = None
+    partial_json: str | None = None
+
+
+class BlockDelta(Struct, gc=False):
+    index: int
+    delta: Content
+
+
+class BlockStart(Struct):
+    index: int
+    content_block: dict[str, Any]
+    previous_round: str | None = None
+
+
+class BlockStop(Struct):
+    index: int
+
+
+class BlockRetract(Struct):
+    indexes: set[int]
+
+
+class Message(Struct):
+    id: str | None = None
+    content: list[dict[str, Any]] | None = None
+    stream_id: str | None = None
+    model: str | None = None
+    stop_reason: str | None = None
+    stop_sequence: str | None = None
+    usage: dict[str, Any] | None = None
+
+
+class MessageStart(Struct):
+    message: Message
+
+
+class MessageDelta(Struct):
+    delta: Message
+    usage: dict[str, Any] | None = None
