@@ -88,6 +88,24 @@ def test_a_retraction_names_what_it_takes_back_and_json_leaves_that_out(tail):
     assert ParsedStream.from_dict(json.loads(tail(body, "--json")[1])).text == "The dose is 50 mg."
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        saved(TURN).replace(b"\n\n", b"\n"),
+        b"\n".join(event.data for event in TURN),
+        b"".join(b"data: %b\r\n" % event.data for event in TURN),
+    ],
+    ids=["no blank lines", "JSON lines", "only data lines"],
+)
+def test_our_stream_is_read_however_it_was_kept(tail, body):
+    assert tail(body)[:2] == (0, SHOWN)
+
+
+def test_a_providers_chunks_are_read_as_json_lines(tail):
+    last = b'{"choices": [{"delta": {"content": " done."}, "finish_reason": "stop"}]}'
+    assert tail(CHAT.removeprefix(b"data: ")[:-1] + last)[:2] == (0, "Half done.\n")
+
+
 def test_json_prints_only_the_message(tail):
     status, out, errors = tail(saved(TURN), "--json")
     assert (status, ParsedStream.from_dict(json.loads(out)), errors) == (0, reassemble(TURN), "")
@@ -134,9 +152,19 @@ def test_a_turn_that_did_not_complete_shows_what_came_and_why_and_exits_1(tail, 
         (b"<html>Log in</html>", "no Server-Sent Event"),
         (saved(TURN).decode().encode("utf-16"), "UTF-8"),
         (b'data: {"temperature": 4}\n\n', "none of these formats"),
+        (b'{"temperature": 4}\n{"temperature": 5}\n', "none of these formats"),
+        (b"<style>p { margin: 0 }</style>", "no JSON object"),
         (b'{"choices": [{"message": {"content": "Hi"}}]}', "not a stream"),
     ],
-    ids=["empty", "HTML", "UTF-16", "other events", "a finished response"],
+    ids=[
+        "empty",
+        "HTML",
+        "UTF-16",
+        "other events",
+        "other JSON lines",
+        "CSS",
+        "a finished response",
+    ],
 )
 def test_input_that_is_not_a_turn_is_refused_with_the_cause(tail, body, cause):
     status, out, errors = tail(body)
