@@ -21,7 +21,8 @@ _has_brace = re.compile(rb"[{}]").search  # Other text, such as a banner, was ne
 def body_events(chunks: Iterable[bytes]) -> Iterator[Event]:
     """Yield one event for each frame. A frame that had no name is a `message`."""
     parser = BodyParser()
-    yield from parser.parse(chunks)
+    for chunk in chunks:
+        yield from parser.feed(chunk)
     yield from parser.end()
 
 
@@ -32,23 +33,24 @@ class BodyParser:
         self._sse = SSEParser(_MAX_FRAME_BYTES, _is_whole)
         self._document = bytearray()  # Lines outside the framing, which may add up to JSON.
 
-    def parse(self, chunks: Iterable[bytes]) -> Iterator[Event]:
-        """Yield the frames that the next chunks complete. Exhaust this before the next call."""
-        for event in self._sse.parse(chunks):
+    def feed(self, chunk: bytes) -> list[Event]:
+        """Return the frames that the next chunk completes."""
+        frames: list[Event] = []
+        for event in self._sse.parse((chunk,)):
             if event.event == STRAY:
-                yield from self._take_stray(event.data)
+                frames += self._take_stray(event.data)
                 continue
             if self._document:
-                yield from self._end_document()
+                frames += self._end_document()
             if 10 in event.data:
-                yield from (Event(event.event, data, event.id) for data in _frames(event.data))
+                frames += [Event(event.event, data, event.id) for data in _frames(event.data)]
             elif event.data or event.event == "error":
-                yield event
+                frames.append(event)
+        return frames
 
-    def end(self) -> Iterator[Event]:
-        """Yield what the end of the body completes."""
-        yield from self.parse([b"\n\n"])  # Hosts and editors leave out the last blank line.
-        yield from self._end_document()
+    def end(self) -> list[Event]:
+        """Return what the end completes. Hosts and editors leave out the last blank line."""
+        return [*self.feed(b"\n\n"), *self._end_document()]
 
     def _take_stray(self, line: bytes) -> Iterator[Event]:
         if line.startswith(b"error:"):

@@ -24,7 +24,8 @@ class Signal(Enum):
 
     DONE = "the end marker"
     EMPTY = "nothing to read"
-    MALFORMED = "malformed"
+    MALFORMED = "damaged JSON"
+    PLAIN_TEXT = "not JSON at all"
 
 
 def from_frame(frame: Event) -> Json | Signal:
@@ -43,7 +44,9 @@ def from_frame(frame: Event) -> Json | Signal:
         return payload
     if data.strip() == DONE:
         return Signal.DONE
-    return Signal.MALFORMED if data.strip() and name not in KEEP_ALIVES else Signal.EMPTY
+    if name in KEEP_ALIVES or not data.strip():
+        return Signal.EMPTY
+    return Signal.MALFORMED if b"{" in data else Signal.PLAIN_TEXT
 
 
 def from_object(item: Any) -> Json | Signal:

@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from essessey_sync.core.event import Event
 from essessey_sync.errors import EventTooLarge, UnsupportedFormat, UpstreamError
 from essessey_sync.message import wire
 from essessey_sync.message.outbox import Outbox
@@ -21,9 +20,10 @@ from essessey_sync.providers.translator import Json, Translator
 
 logger = logging.getLogger(__name__)
 
-BYTES = (bytes, bytearray, memoryview)
+_BYTES = (bytes, bytearray, memoryview)
 _MAX_UNRECOGNISED = 16
 _LOGGED_SKIPS = 10
+SKIPPED = "frames_skipped"
 
 
 class Round(ParsedStream, frozen=True, kw_only=True):
@@ -61,22 +61,26 @@ class RoundReader:
     def feed(self, item: Any) -> bool:
         """Take the body's next bytes, or one decoded chunk. Returns whether the answer is over."""
         self._pub.raise_if_cancelled()  # Keep-alives publish nothing, so nothing else would raise.
-        if not isinstance(item, BYTES):
+        if not isinstance(item, _BYTES):
             self._take(from_object(item))
             return self._ended
         try:
-            frames = list(self._body.parse((item,)))  # type: ignore[arg-type]
+            frames = self._body.feed(item)  # type: ignore[arg-type]
         except EventTooLarge as error:
             raise UpstreamError("A frame of the provider's stream is too large.") from error
-        self._take_frames(frames)
+        for frame in frames:
+            self._take(from_frame(frame))
+            if self._ended:
+                break
         return self._ended
 
     def finish(self) -> Round:
         """End the round. Raises `UpstreamError` if the answer is not whole."""
         self._pub.raise_if_cancelled()
         skipped_before_end = self._skipped
-        if not self._ended:
-            self._take_frames(list(self._body.end()))
+        for frame in self._body.end():
+            if not self._ended:
+                self._take(from_frame(frame))
         translator = self._translator
         if translator is None:
             if self._unrecognised:
@@ -90,6 +94,8 @@ class RoundReader:
             self._raise_for(failure)
         if stop_reason == wire.CUT_OFF:
             raise reported({"type": translator.provider_stop})
+        if self._skipped:  # So that no reader, and no saved message, takes the answer for whole.
+            self._pub.event(SKIPPED, self._skipped)
         stop_reason = self.writer.finish(stop_reason, translator.stop_sequence)
         return self.round(
             status="completed", stop_reason=stop_reason, stop_sequence=translator.stop_sequence
@@ -114,20 +120,12 @@ class RoundReader:
             }
         return Round(**fields | ending, format=writer.format)
 
-    def _take_frames(self, frames: list[Event]) -> None:
-        for frame in frames:
-            payload = from_frame(frame)
-            if payload is Signal.MALFORMED and b"{" not in frame.data:
-                self._unrecognised += 1  # It is not even damaged JSON.
-            self._take(payload)
-            if self._ended:
-                return
-
     def _take(self, payload: Json | Signal) -> None:
         if not isinstance(payload, dict):
             if payload is Signal.DONE:
                 self._ended = self._done = True
-            elif payload is Signal.MALFORMED:
+            elif payload is not Signal.EMPTY:
+                self._unrecognised += payload is Signal.PLAIN_TEXT
                 self._skip()
             return
         if translator := self._translator or self._detect(payload):

@@ -44,8 +44,8 @@ def test_frames_without_blank_lines_keep_their_names_and_ids():
 
 @pytest.mark.parametrize(("prefix", "given"), [(b"", 3), (b"data: ", 2)])
 def test_a_frame_does_not_wait_for_the_end_of_the_body(prefix, given):
-    lines = [prefix + line.encode() + b"\n" for line in LINES]
-    assert len(list(BodyParser().parse(lines))) == given
+    body = b"".join(prefix + line.encode() + b"\n" for line in LINES)
+    assert len(BodyParser().feed(body)) == given
 
 
 @pytest.mark.parametrize("prefix", [b"", b"data: "])
