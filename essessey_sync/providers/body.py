@@ -4,11 +4,13 @@ Beside SSE, that is: frames without their blank lines, one JSON object a line, o
 (an error, or Gemini's array without `alt=sse`), and llama.cpp's `error:` field.
 """
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 
+import msgspec
+
 from essessey_sync.core.event import Event
+from essessey_sync.core.jsontext import NOT_JSON
 from essessey_sync.errors import EventTooLarge
 from essessey_sync.providers.round_writer import parse_json
 from essessey_sync.sse.parser import STRAY, SSEParser
@@ -67,9 +69,10 @@ class BodyParser:
     def _end_document(self) -> Iterator[Event]:
         text, self._document = bytes(self._document), bytearray()
         if _has_brace(text):
-            value = parse_json(text.decode())
-            is_array = isinstance(value, list)
-            frames = [json.dumps(each).encode() for each in value] if is_array else _frames(text)
+            try:
+                frames = list(map(bytes, msgspec.json.decode(text, type=list[msgspec.Raw])))
+            except NOT_JSON:
+                frames = _frames(text)
             yield from (Event("message", data) for data in frames)
 
 

@@ -8,15 +8,14 @@ from typing import Any, NamedTuple, TypeVar
 from uuid import UUID
 
 from essessey_sync.core.extras import needs_extra
-from essessey_sync.core.jsontext import as_text
-from essessey_sync.errors import PublicError, TurnCancelled, UpstreamError
+from essessey_sync.errors import ProtocolError, PublicError, TurnCancelled, UpstreamError
 from essessey_sync.message.publisher import Publisher
 from essessey_sync.message.wire import CUT_OFF
 from essessey_sync.providers.formats.chat import STOP_REASONS
 from essessey_sync.providers.formats.chat_calls import CallRouter
 from essessey_sync.providers.formats.chat_reasoning import Reasoning, write_content
 from essessey_sync.providers.round_writer import RoundWriter
-from essessey_sync.providers.tools import TOOL_FAILED, error_text
+from essessey_sync.providers.tools import TOOL_FAILED, error_text, result_text
 from essessey_sync.providers.translator import count, inclusive_usage
 
 with needs_extra("langchain"):
@@ -302,6 +301,6 @@ def _own_message(output: Any, call: _Call) -> Any:
 
 def _text_or(value: Any, fallback: str) -> str:
     try:
-        return as_text(value)
-    except TypeError:
+        return result_text(value)
+    except (TypeError, ProtocolError):
         return fallback

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from essessey_sync.core.event import Event
-from essessey_sync.core.jsontext import NOT_JSON
+from essessey_sync.core.jsontext import NOT_JSON, check_depth, may_be_too_deep
 from essessey_sync.providers.body import DONE
 from essessey_sync.providers.failures import NotAStream
 from essessey_sync.providers.round_writer import parse_json
@@ -24,7 +24,7 @@ class Signal(Enum):
 
     DONE = "the end marker"
     EMPTY = "nothing to read"
-    MALFORMED = "damaged JSON"
+    MALFORMED = "damaged JSON, or nested too deeply"
     PLAIN_TEXT = "not JSON at all"
 
 
@@ -34,6 +34,11 @@ def from_frame(frame: Event) -> Json | Signal:
         payload = _decode(data)
     except NOT_JSON:
         payload = parse_json(data.decode())
+    if may_be_too_deep(data):
+        try:
+            check_depth(payload)
+        except ValueError:
+            payload = None
     if name == "error":
         if isinstance(payload, dict) and payload.get("error"):
             return payload
@@ -70,7 +75,8 @@ def _plain(fields: Json) -> Json | Signal:
     """Give what the body held. An SDK's `bytes` become base64 again, which can be sent in parts."""
     try:
         payload: Json = msgspec.to_builtins(fields, enc_hook=_as_fields)
-    except (RecursionError, TypeError):
+        check_depth(payload)
+    except (RecursionError, TypeError, ValueError):
         return Signal.MALFORMED
     return payload
 

@@ -11,11 +11,11 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from essessey_sync.core.jsontext import as_text
 from essessey_sync.core.threads import start_thread
 from essessey_sync.errors import ConfigurationError, PublicError, TurnCancelled
 from essessey_sync.message.parsed import ParsedStream, ToolCall
 from essessey_sync.message.publisher import Publisher
+from essessey_sync.message.wire import encode_value
 
 logger = logging.getLogger(__name__)
 
@@ -75,6 +75,13 @@ def current_call() -> ToolCall:
         return _current_call.get()
     except LookupError:
         raise RuntimeError("current_call() works only in a tool that run_tools() runs.") from None
+
+
+def result_text(value: object) -> str:
+    """Return what a tool returned, as text or as JSON."""
+    if type(value).__name__ == "CallToolResult":
+        value = _mcp_content(value)
+    return value if isinstance(value, str) else encode_value(value, "A tool's result").decode()
 
 
 def error_text(error: BaseException) -> str:
@@ -148,7 +155,7 @@ def _run(
             value = tool(**deepcopy(call.input))  # The round keeps what the model said.
             if inspect.isawaitable(value):
                 value = pub.run_async(value)
-            text = _mcp_text(value) if type(value).__name__ == "CallToolResult" else as_text(value)
+            text = result_text(value)
     except TurnCancelled:
         raise
     except Exception as error:
@@ -158,7 +165,7 @@ def _run(
     return _Result(call.id, text, False)
 
 
-def _mcp_text(result: Any) -> str:
+def _mcp_content(result: Any) -> object:
     """Return what an MCP server answered, without the protocol's envelope."""
     fields = result.model_dump(mode="json", by_alias=True, exclude_none=True)
     content = fields["content"]
@@ -166,7 +173,7 @@ def _mcp_text(result: Any) -> str:
         content = "\n".join(each["text"] for each in content)
     if fields.get("isError"):  # Its text may be made from an exception's, so it is only logged.
         raise RuntimeError(f"The MCP server answered with an error: {content}")
-    return as_text(content or fields.get("structuredContent", ""))
+    return content or fields.get("structuredContent", "")
 
 
 def _accepts(tool: Tool, arguments: dict[str, Any]) -> bool:

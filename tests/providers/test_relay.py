@@ -283,6 +283,7 @@ def test_a_public_error_from_the_users_generator_stays_public(pub):
 def test_a_frame_that_does_not_parse_is_logged_and_skipped(format, bad, caplog):
     got = trip(HELLO[format][0], bad, *HELLO[format][1:])
     assert (got.turn.text, got.turn.status, got.round.skipped) == ("Hello", "completed", 1)
+    assert [(event.name, event.data) for event in got.turn.events] == [("frames_skipped", 1)]
     assert "Skipped" in caplog.text and "SECRET" not in caplog.text
 
 
@@ -291,6 +292,22 @@ def test_a_chunk_that_the_translator_cannot_follow_fails_the_round_with_the_caus
     assert (got.turn.text, got.turn.status, got.round.skipped) == ("Hel", "failed", 0)
     assert "could not be read as 'openai-chat'" in str(got.failure)
     assert isinstance(got.failure.__cause__, TypeError | AttributeError)
+
+
+@pytest.mark.parametrize("depth", [70, 500, 990, 100_000])
+def test_a_frame_that_is_nested_too_deeply_is_skipped(depth):
+    nested = []
+    for _ in range(depth):
+        nested = [nested]
+    raw = b'data: {"choices": [], "x": %s%s}\n\n' % (b"[" * depth, b"]" * depth)
+    for upstream in [sse(CHAT[0], raw, *CHAT[1:])], [CHAT[0], chunk(x=nested), *CHAT[1:]]:
+        round = Trip(upstream).round
+        assert (round.text, round.skipped) == ("Hello", 1)
+
+
+def test_a_frame_torn_by_a_failure_does_not_mark_the_fallbacks_answer():
+    got = Trip(sse(*CHAT)[:-30], fallbacks=[lambda: CHAT])
+    assert (got.turn.text, got.turn.events) == ("Hello", [])
 
 
 def test_a_skipped_frame_makes_only_the_calls_under_way_unrunnable(sdks):

@@ -97,6 +97,11 @@ def test_failures_become_error_results_that_hide_all_but_a_public_error(pub, sin
     assert not any(b"password" in event.data for event in sink.events)
 
 
+def test_a_result_that_is_nested_too_deeply_is_a_failure(pub):
+    run_tools(pub, asks(pub, "f"), {"f": lambda: json.loads("[" * 70 + "]" * 70)})
+    assert results(pub) == [("The tool failed.", True)]
+
+
 def test_a_call_that_lost_a_fragment_is_answered_without_running(pub):
     round = relay(pub, sse(call('{"n": 1', "f", id="a"), GARBAGE, call("}"), chunk("tool_calls")))
     assert run_tools(pub, round, {"f": lambda n: "ran"}) is True
