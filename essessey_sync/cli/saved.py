@@ -16,26 +16,35 @@ from essessey_sync.providers import relay
 from essessey_sync.providers.body import body_events
 
 _READ_SIZE = 64 * 1024
-_UNNAMED = "message"
 
 
 def saved_events(file: BinaryIO) -> Iterable[Event]:
-    """Return the events as they can be read. The first one tells whose format it is."""
+    """Return the events as they can be read."""
     chunks = iter(partial(file.read, _READ_SIZE), b"")
     head: list[bytes] = []
-    frames = map(_named, body_events(_recorded(chunks, head)))
-    first = next(
-        (frame.event for frame in frames if frame.event not in (wire.PING, _UNNAMED)), None
-    )
-    if first is None:
-        raise UnsupportedFormat(
-            "The input holds no Server-Sent Event and no JSON object. "
-            "Expected UTF-8 text with 'data:' lines, or with one JSON object on each line."
-        )
+    is_ours = _is_ours(map(_named, body_events(_recorded(chunks, head))))
     body = chain(head, chunks)
-    if first in wire.PROTOCOL_NAMES and first != wire.ERROR:
+    if is_ours:
         return map(_named, body_events(body))
     return spawn(partial(_relay, body=body), stream_id="", message_id="")
+
+
+def _is_ours(frames: Iterable[Event]) -> bool:
+    """Read up to the first frame that tells our wire from a provider's body."""
+    has_json = False
+    for frame in frames:
+        if frame.event in wire.PROTOCOL_NAMES and frame.event != wire.PING:
+            return frame.event != wire.ERROR
+        if fields := _fields(frame):
+            has_json = True
+            if not fields.keys() <= {"type", "data", "key"}:  # Not a ping or an app's event.
+                return False
+    if not has_json:
+        raise UnsupportedFormat(
+            "The input holds no Server-Sent Event with a JSON object, and no JSON lines. "
+            "Expected UTF-8 text with 'data:' lines, or with one JSON object on each line."
+        )
+    return False
 
 
 def _recorded(chunks: Iterable[bytes], record: list[bytes]) -> Iterator[bytes]:
@@ -45,18 +54,19 @@ def _recorded(chunks: Iterable[bytes], record: list[bytes]) -> Iterator[bytes]:
 
 
 def _named(frame: Event) -> Event:
-    """Give a frame that has no name, such as a JSON line, the `type` of its payload.
+    """Give a frame that has no name, such as a JSON line, the `type` of its payload."""
+    name = frame.event.strip()
+    if name == "message" and isinstance(kind := _fields(frame).get("type"), str):
+        name = kind
+    return Event(name, frame.data, frame.id)
 
-    Only one that is not JSON stays unnamed.
-    """
-    if frame.event != _UNNAMED:
-        return frame
+
+def _fields(frame: Event) -> dict[str, object]:
     try:
         payload = frame.json()
     except NOT_JSON:
-        return frame
-    name = payload.get("type") if isinstance(payload, dict) else None
-    return Event(name if isinstance(name, str) else "untyped", frame.data, frame.id)
+        return {}
+    return payload if isinstance(payload, dict) else {}
 
 
 def _relay(pub: Publisher, body: Iterable[bytes]) -> None:

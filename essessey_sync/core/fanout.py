@@ -55,7 +55,7 @@ class Broadcast(Closing):
             if self._closed:
                 queue.close()
             self._queues.append(queue)
-            if len(self._queues) > self._sweep_at:  # At each doubling, so that joining is cheap.
+            if len(self._queues) > self._sweep_at:  # Only at each doubling, to keep this cheap.
                 self._forget_closed()
         return queue
 

@@ -67,7 +67,7 @@ def check_depth(value: object, limit: int = MAX_DEPTH) -> None:
 
 def may_be_too_deep(text: str | bytes, limit: int = MAX_DEPTH) -> bool:
     """A quick test that spares most JSON text the cost of `check_depth`."""
-    if len(text) <= limit:
+    if len(text) <= 2 * limit:
         return False
     if isinstance(text, str):
         return text.count("[") + text.count("{") > limit

@@ -30,14 +30,14 @@ class BlockState:
             if not isinstance(start.get(field), str):
                 raise ValueError(f"A content block's {field!r} must be a string.")
         self.index = index
-        self.start = start  # Its own to change. Readers get copies from `to_dict`.
+        self.start = start  # Deltas change it, so `to_dict` hands out copies.
         self.type: str = start["type"]
         self.delta_type = wire.content_delta_type(start)
         self.parts: list[str] = []
         self.closed = False
         self.damaged = False  # A fragment that may have been this block's was skipped.
         self.starts_round = False
-        self.round_stop: str | None = None  # Known once a later round has started.
+        self.round_stop: str | None = None  # How its round ended, once a later one has started.
         self._strings: dict[str, list[str]] = {}
         self._lists: dict[str, list[Any]] = {}
         if self.type in CONTENT_FIELDS and (carried := start.get(CONTENT_FIELDS[self.type])):

@@ -14,6 +14,11 @@ from essessey_sync.message.changes import BlocksRetracted, BlockStopped, Content
 from essessey_sync.message.parsed import ParsedStream, ToolCall, Usage
 from essessey_sync.message.reassemble import check_event, settled, source_error
 
+_DELTAS: dict[str, Literal["text_delta", "thinking_delta"]] = {
+    "text": "text_delta",
+    "thinking": "thinking_delta",
+}
+
 
 class StreamEvent(Struct, frozen=True):
     """The fields that do not apply to `type` are empty. `raw` is the payload it came from."""
@@ -41,10 +46,8 @@ def stream_events(source: Iterable[Event]) -> Iterator[StreamEvent]:
         for event in source:
             for change in turn.feed(event):
                 if isinstance(change, ContentAdded):
-                    if change.block.type == "text":
-                        yield StreamEvent("text_delta", change.content, raw=_payload(event))
-                    elif change.block.type == "thinking":
-                        yield StreamEvent("thinking_delta", change.content, raw=_payload(event))
+                    if kind := _DELTAS.get(change.block.type):
+                        yield StreamEvent(kind, change.content, None, None, None, _payload(event))
                 elif isinstance(change, BlockStopped) and (call := _whole_call(change.block)):
                     yield StreamEvent("tool_call", tool_call=call, raw=_payload(event))
                 elif isinstance(change, BlocksRetracted):

@@ -30,7 +30,7 @@ class SpawnedTurn(WaitingSource):
         self._produce = produce
         self._queue = EventQueue(maxsize)
         self._pub = Publisher(self, stream_id=stream_id, message_id=message_id, model=model)
-        self._first_read = threading.Lock()  # Taken for good by whoever starts the thread.
+        self._first_read = threading.Lock()  # Never released, so only one thread is started.
 
     def emit(self, event: Event) -> None:
         try:
@@ -57,7 +57,7 @@ class SpawnedTurn(WaitingSource):
         self._pub.context = self.context
         _running.get().add(self._pub)
         try:
-            with suppress(Exception), self._pub, self.context():  # The publisher logs it and ends.
+            with suppress(Exception), self._pub, self.context():  # The publisher logs any failure.
                 call_producer(self._produce, self._pub)
         finally:
             _running.get().discard(self._pub)

@@ -114,7 +114,7 @@ class Stream(Closing):
         """Return the next event, or None after the last. Raises TimeoutError."""
         while True:
             if self._mode == "events":
-                try:  # Without the lock, over which a busy producer and reader would take turns.
+                try:  # Without the lock, for which a busy producer and reader would compete.
                     return self._unread.popleft()
                 except IndexError:
                     pass
@@ -176,10 +176,10 @@ class Stream(Closing):
         ready: Callable[[], object],
         timeout: float | None,
     ) -> None:
-        if timeout is None or timeout > 0:  # A poll holds no mode, even for an instant.
+        if timeout is None or timeout > 0:  # A poll must not fix the mode, even briefly.
             self._waiting.append(mode)
             try:
-                if timeout is None and self._waiting[0] == mode:  # It cannot time out.
+                if timeout is None and self._waiting[0] == mode:  # No timeout can undo it.
                     self._claim(mode)
                 if changed.wait_for(lambda: bool(ready()), timeout):
                     self._claim(self._waiting[0])

@@ -92,10 +92,11 @@ def test_a_retraction_names_what_it_takes_back_and_json_leaves_that_out(tail):
     "body",
     [
         saved(TURN).replace(b"\n\n", b"\n"),
+        saved(TURN).replace(b"\n", b" \n"),
         b"\n".join(event.data for event in TURN),
         b"".join(b"data: %b\r\n" % event.data for event in TURN),
     ],
-    ids=["no blank lines", "JSON lines", "only data lines"],
+    ids=["no blank lines", "trailing spaces", "JSON lines", "only data lines"],
 )
 def test_our_stream_is_read_however_it_was_kept(tail, body):
     assert tail(body)[:2] == (0, SHOWN)
@@ -104,6 +105,12 @@ def test_our_stream_is_read_however_it_was_kept(tail, body):
 def test_a_providers_chunks_are_read_as_json_lines(tail):
     last = b'{"choices": [{"delta": {"content": " done."}, "finish_reason": "stop"}]}'
     assert tail(CHAT.removeprefix(b"data: ")[:-1] + last)[:2] == (0, "Half done.\n")
+
+
+def test_our_stream_that_begins_with_an_application_event_is_not_taken_for_a_providers(tail):
+    status, out, _ = tail(saved(published(retried)[2:]), "--json")
+    message = ParsedStream.from_dict(json.loads(out))
+    assert (status, message.status, message.text) == (1, "truncated", "The dose is 50 mg.")
 
 
 def test_json_prints_only_the_message(tail):
@@ -153,7 +160,7 @@ def test_a_turn_that_did_not_complete_shows_what_came_and_why_and_exits_1(tail, 
         (saved(TURN).decode().encode("utf-16"), "UTF-8"),
         (b'data: {"temperature": 4}\n\n', "none of these formats"),
         (b'{"temperature": 4}\n{"temperature": 5}\n', "none of these formats"),
-        (b"<style>p { margin: 0 }</style>", "no JSON object"),
+        (b"<style>p { margin: 0 }</style>", "no JSON lines"),
         (b'{"choices": [{"message": {"content": "Hi"}}]}', "not a stream"),
     ],
     ids=[

@@ -4,10 +4,8 @@ import pytest
 from essessey_sync import (
     AppEvent,
     CustomEvent,
-    InMemorySink,
     ParsedStream,
     ProtocolError,
-    Publisher,
     RetractEvent,
     Stream,
     TextDeltaEvent,
@@ -18,16 +16,6 @@ from tests.message import events as wire
 from tests.message.random_turns import random_turn, retried
 from tests.sse.wires import scripted, streamed
 from tests.support.turns import published
-
-
-@pytest.fixture
-def sink():
-    return InMemorySink()
-
-
-@pytest.fixture
-def pub(sink):
-    return Publisher(sink)
 
 
 @pytest.fixture

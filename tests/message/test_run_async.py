@@ -11,11 +11,6 @@ from essessey_sync import InMemorySink, Publisher, TurnCancelled
 from essessey_sync.core import loop
 
 
-@pytest.fixture
-def pub():
-    return Publisher(InMemorySink())
-
-
 async def running_loop():
     await asyncio.sleep(0)
     return asyncio.get_running_loop()
