@@ -2,15 +2,22 @@
 
 import json
 import secrets
+from base64 import b64encode
 from typing import Any
 
+from essessey_sync.core.jsontext import as_text, mend_surrogates
 from essessey_sync.message.block import Block
 from essessey_sync.message.parsed import ContentBlock, Usage
 from essessey_sync.message.publisher import Publisher
 from essessey_sync.message.wire import CUT_OFF, LOST_DELTA, MAX_DELTA_CHARS
+from essessey_sync.providers.arguments import Arguments
+from essessey_sync.providers.arguments import parse_json as parse_json
+from essessey_sync.providers.think_tags import Piece, ThinkTags
 
 PROVIDER = "provider"
 """The key under which a block keeps what only its own provider may be sent back."""
+
+_OUR_TYPES = ("text", "thinking", "tool_use", "tool_result")
 
 
 class Part:
@@ -20,11 +27,14 @@ class Part:
         self.start = start
         self.kept: dict[str, Any] = {}
         self.closed = False
+        self.held = False  # It may never be published.
         self._writer = writer
         self._block: Block | None = None
 
     def begin(self) -> Block:
         if self._block is None:
+            self.keep(**self._writer.for_next_block)
+            self._writer.for_next_block = {}
             kept = {PROVIDER: self.kept} if self.kept else {}
             self._block = self._writer.pub.open_block(self.start | kept)
             self._writer.indexes.append(self._block.index)
@@ -34,11 +44,17 @@ class Part:
         if chunk:
             (self._block or self.begin()).write(chunk)
 
+    def extend(self, field: str, text: str) -> None:
+        """Append to a string field of a provider's own block, in events of a bounded size."""
+        for at in range(0, len(text), MAX_DELTA_CHARS):
+            self.begin().delta({"type": "field_delta", field: text[at : at + MAX_DELTA_CHARS]})
+
     def keep(self, **data: Any) -> None:
         """Record what `to_messages` must hand back to this format, such as a signature."""
         data = {key: value for key, value in data.items() if value and self.kept.get(key) != value}
         if data:
-            self.kept = {"format": self._writer.format, **self.kept, **data}
+            model = {"model": self._writer.model} if self._writer.model else {}
+            self.kept = {"format": self._writer.format, **model, **self.kept, **data}
             if self._block is not None:
                 self._block.delta({"type": "provider_delta", PROVIDER: self.kept})
 
@@ -49,13 +65,22 @@ class Part:
 
 
 class Call(Part):
-    """A tool call. Its arguments are held back only while it has no name."""
+    """A tool call. It is held back while it has no name, or while it may repeat another.
 
-    def __init__(self, writer: "RoundWriter", given_id: str, fields: ContentBlock) -> None:
+    `first` is the round's earlier call with the same id. Some hosts send a call twice, and others
+    give one id to all their calls, so only this one's end tells which it is.
+    """
+
+    def __init__(
+        self, writer: "RoundWriter", given_id: str, fields: ContentBlock, first: "Call | None"
+    ) -> None:
         super().__init__(writer, {**fields, "type": "tool_use", "id": given_id, "name": ""})
         self.given_id = given_id
-        self.lost = False  # Some of the arguments may be missing.
-        self._fragments: list[str] = []
+        self.held = first is not None
+        self.lost = False  # Some of the arguments may be missing, or the provider withdrew it.
+        self._arguments = Arguments()
+        self._first = first
+        self._requests: set[tuple[str, str]] = set()  # Of all the calls with this one's id.
 
     @property
     def id(self) -> str:
@@ -68,28 +93,29 @@ class Call(Part):
 
     @property
     def empty(self) -> bool:
-        return not self._fragments
+        return not self._arguments.size
 
     @property
     def arguments(self) -> str:
-        return "".join(self._fragments)
+        return self._arguments.text
 
     @property
     def whole(self) -> bool:
         """Whether the arguments are a finished object, to which no fragment can add."""
-        if self.empty or self._fragments[-1].rstrip()[-1:] not in ("}", ""):
-            return False
-        return isinstance(parse_json(self.arguments), dict)
+        return self._arguments.whole
 
     def announce(self, name: object) -> None:
         """Start the block, the first time that there is a name."""
         if name and self._block is None:
             self.start["name"] = str(name)
-            self.begin()
+            if not self.held:
+                self.begin()
 
     def begin(self) -> Block:
         if self._block is not None:
             return self._block
+        self.held = False
+        self.start["id"] = mend_surrogates(self.id)
         if not self.id or self._writer.pub.has_tool_call(self.id):
             self.start["id"] = mint_call_id()
         block = super().begin()
@@ -100,8 +126,7 @@ class Call(Part):
         if chunk:
             if type(chunk) is not str:
                 raise TypeError("Arguments are text.")
-            self._fragments.append(chunk)
-            if self._block is not None:
+            if self._arguments.add(chunk) and self._block is not None:
                 self._block.write(chunk)
 
     def report_loss(self) -> None:
@@ -109,9 +134,31 @@ class Call(Part):
         self.begin().delta({"type": LOST_DELTA})
 
     def close(self) -> None:
-        if not self.closed and (self.lost if self.name else not self.empty):
-            self.report_loss()
+        if self.closed:
+            return
+        rest = self._arguments.settle()
+        if self._block is not None:
+            self._block.write(rest)
+        if not (self.held and self._repeats()):
+            if self.lost if self.name else not self.empty:
+                self.report_loss()
+            elif self.name:
+                self.begin()
         super().close()
+
+    def _repeats(self) -> bool:
+        """Whether an earlier call with this id asked for the same, or this is just its name."""
+        first = self._first or self
+        first._requests = first._requests or {first._request(), (first.name, "{}")}
+        request = self._request()
+        repeats = request in first._requests
+        first._requests.add(request)
+        return repeats
+
+    def _request(self) -> tuple[str, str]:
+        text = self.arguments or as_text(self.start.get("input") or {})
+        value = parse_json(text)
+        return self.name, text if value is None else json.dumps(value, sort_keys=True)
 
 
 class RoundWriter:
@@ -120,12 +167,33 @@ class RoundWriter:
     def __init__(self, pub: Publisher, format: str = "") -> None:
         self.pub = pub
         self.format = format
+        self.model = ""  # Set where a format's hosts differ in what they take back.
+        self.for_next_block: dict[str, Any] = {}  # For its `keep`, whichever block that is.
         self.indexes: list[int] = []
         self.calls: list[Call] = []
         self.usage = Usage()
         self._parts: list[Part] = []
         self._prose: Part | None = None
+        self._tags = ThinkTags()
+        self._first_by_id: dict[str, Call] = {}
+        self._calls_judged = 0  # By `lose_frame`.
         self._ended = False
+
+    def write_text(self, chunk: str) -> None:
+        """Publish more of the answer. A section in think tags at its start is thinking."""
+        if not chunk:
+            return
+        part = self._prose
+        if not self._tags.passed:
+            self._write_pieces(self._tags.feed(chunk))
+        elif part is not None and part.start["type"] == "text":  # Spares a call for each token.
+            part.write(chunk)
+        else:
+            self.prose("text").write(chunk)
+
+    def flush_text(self) -> None:
+        """Publish the text that was held back in case it began a tag."""
+        self._write_pieces(self._tags.flush())
 
     def prose(self, kind: str) -> Part:
         """Return the running `text` or `thinking` block. A change of kind starts a new one."""
@@ -149,43 +217,57 @@ class RoundWriter:
 
     def call(self, id: object, fields: ContentBlock | None = None) -> Call:
         """Return a new call, which `announce` starts."""
+        self.flush_text()
         self.end_prose()
-        call = Call(self, "" if id is None else str(id), fields or {})
+        given_id = "" if id is None else str(id)
+        call = Call(self, given_id, fields or {}, self._first_by_id.get(given_id))
+        if given_id:
+            self._first_by_id.setdefault(given_id, call)
         self._parts.append(call)
         self.calls.append(call)
         return call
 
     def last_open(self) -> Part:
         """Return a block to carry what belongs to the round as a whole."""
-        part = next((part for part in reversed(self._parts) if not part.closed), None)
-        part = part or self.prose("thinking")
+        self.flush_text()
+        usable = (part for part in reversed(self._parts) if not (part.closed or part.held))
+        part = next(usable, None) or self.prose("thinking")
         part.begin()
         return part
 
     def pass_through(self, block: ContentBlock, **kept: Any) -> None:
         """Publish a finished block of the provider's own. Long strings follow as deltas."""
+        self.flush_text()
+        block = {field: _jsonable(value) for field, value in block.items()}
+        if block["type"] in _OUR_TYPES:
+            block["type"] = f"provider_{block['type']}"
         long = {k: v for k, v in block.items() if isinstance(v, str) and len(v) > MAX_DELTA_CHARS}
         part = self.part(block | dict.fromkeys(long, ""))
-        part.keep(format=self.format, **kept)
-        opened = part.begin()
         for field, text in long.items():
-            for at in range(0, len(text), MAX_DELTA_CHARS):
-                opened.delta({"type": "field_delta", field: text[at : at + MAX_DELTA_CHARS]})
+            part.extend(field, text)
+        part.keep(format=self.format, **kept)  # Last, so that a block cut short is not sent back.
+        part.begin()
         part.close()
 
     def lose_frame(self) -> None:
         """Note that a frame was skipped, which any call under way may have needed."""
-        for call in self.calls:
-            if not (call.closed or call.lost or call.whole):
+        for call in self.calls[self._calls_judged :]:
+            if not (call.closed or call.whole):
                 call.lost = True
+        self._calls_judged = len(self.calls)
+
+    def next_round(self, stop_reason: str) -> None:
+        """End one answer of the model, where the same stream goes on to another."""
+        self._close_parts()
+        self.pub.end_round(stop_reason)
+        self.calls, self._first_by_id, self._calls_judged = [], {}, 0
 
     def finish(self, stop_reason: str, stop_sequence: str | None = None) -> str:
         """End a round that the provider finished, and return its stop reason."""
         if stop_reason in ("end_turn", "tool_use"):  # Hosts give either for either.
             asked = any(call.name or not call.empty for call in self.calls)
             stop_reason = "tool_use" if asked else "end_turn"
-        for part in self._parts:
-            part.close()
+        self._close_parts()
         self._end(stop_reason, stop_sequence)
         return stop_reason
 
@@ -193,10 +275,25 @@ class RoundWriter:
         """End a round that failed. Its open blocks stay unfinished."""
         if self._ended:
             return
+        self.flush_text()
         for call in self.calls:
-            if call.name and not call.closed and (call.lost or not call.whole):
+            if call.name and not (call.closed or call.held) and (call.lost or not call.whole):
                 call.report_loss()  # Or one with no arguments yet would later close as `{}`.
         self._end(CUT_OFF, None)
+
+    def _write_pieces(self, pieces: list[Piece]) -> None:
+        for kind, content in pieces:
+            part = self.prose(kind)
+            if kind == "thinking":
+                part.keep(tag=self._tags.tag)
+            part.write(content)
+
+    def _close_parts(self) -> None:
+        self.flush_text()
+        for part in self._parts:
+            part.close()
+        self._parts, self._prose = [], None
+        self.calls = [call for call in self.calls if not call.held]
 
     def _end(self, stop_reason: str, stop_sequence: str | None) -> None:
         self._ended = True
@@ -214,9 +311,5 @@ def mint_call_id() -> str:
     return f"call_{secrets.token_hex(12)}"
 
 
-def parse_json(text: str) -> Any:
-    """Return the value of `text`, or None. Unlike msgspec, this allows half a surrogate pair."""
-    try:
-        return json.loads(text, strict=False)
-    except (ValueError, RecursionError):
-        return None
+def _jsonable(value: object) -> Any:
+    return b64encode(value).decode() if isinstance(value, bytes | bytearray) else value

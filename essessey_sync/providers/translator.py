@@ -1,20 +1,19 @@
-"""What the four formats' translators have in common."""
+"""What the formats' translators have in common."""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from essessey_sync.core.jsontext import as_text
 from essessey_sync.message.parsed import Usage
+from essessey_sync.providers.fields import Json as Json
 from essessey_sync.providers.round_writer import RoundWriter
-
-Json = dict[str, Any]
 
 
 class Translator(ABC):
     """Turns one format's payloads into calls on a `RoundWriter`.
 
-    `feed` need not check a payload's shape: one that raises a LookupError, a TypeError or an
-    AttributeError is skipped.
+    `feed` raises `MalformedFrame` for a payload that does not fit the format. Any other exception
+    is the publisher's, the sink's or a bug of ours, and says nothing about the provider.
     """
 
     id_field: ClassVar[str] = "id"

@@ -4,10 +4,11 @@ import json
 import random
 import re
 
+import anthropic
 import pytest
 
 from tests.providers.hosts import GARBAGE, Trip
-from tests.support.corpus import expected, provider_cases
+from tests.support.corpus import expected, provider_cases, totals
 
 pytestmark = pytest.mark.parametrize("case", provider_cases())
 
@@ -31,14 +32,8 @@ def check(trip, case):
         assert got.runnable_tool_calls == (got.tool_calls if got.stop_reason == "tool_use" else [])
         assert totals(got.usage) == want["total_usage"]
         assert got.skipped == 0
+    assert bool(trip.failure and trip.failure.error) == want["error"]
     assert trip.round.provider_stop == want["provider_stop"]
-
-
-def totals(usage):
-    if usage is None:
-        return None
-    cached = usage.cache_read_input_tokens + usage.cache_creation_input_tokens
-    return {"input": usage.input_tokens + cached, "output": usage.output_tokens}
 
 
 def test_raw_bytes_give_the_expected_values_wherever_the_chunks_are_cut(case):
@@ -87,9 +82,13 @@ def test_a_lost_frame_never_leaves_a_wrong_call_runnable(case):
 
 def test_the_anthropic_sdk_reads_what_we_publish(case, sdks):
     want = expected(case)
-    if want["error"]:
-        return
     with sdks.stream("anthropic", Trip(case.read_bytes()).body, helper=True) as stream:
+        if want["error"]:
+            with pytest.raises(anthropic.APIStatusError, match="upstream_error"):
+                stream.until_done()
+            so_far = stream.current_message_snapshot.content
+            assert "".join(block.text for block in so_far if block.type == "text") == want["text"]
+            return
         final = stream.get_final_message()
 
     def of(kind):

@@ -1,19 +1,13 @@
-"""`to_messages`, checked against the SDKs' own request types."""
+"""`to_messages`, checked against each format's rules."""
 
 import json
 import re
-from collections.abc import Iterator
-from functools import cache
 
 import pytest
-from anthropic.types.beta import BetaMessageParam
-from google.genai.types import Content
-from openai.types.chat import ChatCompletionMessageParam
-from openai.types.responses import ResponseInputItemParam
-from pydantic import TypeAdapter
 
 from essessey_sync import InMemorySink, Publisher, TurnCancelled, UnsupportedFormat, reassemble
 from essessey_sync.providers import FORMATS, relay, run_tools, to_messages
+from essessey_sync.providers.history import NO_ANSWER
 from tests.providers.hosts import (
     QUESTION,
     Trip,
@@ -26,35 +20,18 @@ from tests.providers.hosts import (
     sse,
     text_block,
 )
+from tests.providers.random_rounds import SIGNATURE, converse
+from tests.providers.request_rules import check
 from tests.support.corpus import provider_cases
 from tests.support.turns import published, rich_turn
 
-SIGNATURE = "U0lHTkVE"
-REQUEST_TYPES = {
-    "anthropic": BetaMessageParam,
-    "openai-chat": ChatCompletionMessageParam,
-    "openai-responses": ResponseInputItemParam,
-    "gemini": Content,
-}
 every_format = pytest.mark.parametrize("format", FORMATS)
 
 
-@cache
-def adapter(format):
-    return TypeAdapter(list[REQUEST_TYPES[format]])
-
-
-def exhaust(value):
-    """Pydantic checks an `Iterable` field only as it is read."""
-    if isinstance(value, dict | list | Iterator):
-        for child in value.values() if isinstance(value, dict) else value:
-            exhaust(child)
-
-
-def checked(parsed, format):
-    messages = to_messages(parsed, format)
-    exhaust(adapter(format).validate_python(messages))
-    assert to_messages(json.loads(json.dumps(parsed.to_dict())), format) == messages
+def checked(parsed, format, model=""):
+    messages = to_messages(parsed, format, model=model)
+    check(format, messages, ended=parsed.status != "streaming", model=model)
+    assert to_messages(json.loads(json.dumps(parsed.to_dict())), format, model=model) == messages
     return messages
 
 
@@ -84,6 +61,15 @@ SIGNED_CALLS = {
         candidate({"text": "Hm", "thought": True}),
         candidate({"functionCall": {"name": "f"}, "thoughtSignature": SIGNATURE}, finish="STOP"),
     ],
+    "bedrock": converse(
+        [
+            None,
+            {"reasoningContent": {"text": "Hm"}},
+            {"reasoningContent": {"signature": SIGNATURE}},
+        ],
+        [{"toolUse": {"toolUseId": "a", "name": "f"}}],
+        stop="tool_use",
+    ),
 }
 CHAT_CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}
 NEXT_REQUESTS = {
@@ -114,7 +100,7 @@ NEXT_REQUESTS = {
         REASONING | {"encrypted_content": SIGNATURE},
         FUNCTION,
         {"type": "function_call_output", "call_id": "a", "output": "ok"},
-        {"role": "assistant", "content": "Done."},
+        {"type": "message", "role": "assistant", "content": "Done."},
     ],
     "gemini": [
         {
@@ -126,6 +112,20 @@ NEXT_REQUESTS = {
             "parts": [{"functionResponse": {"name": "f", "response": {"output": "ok"}}}],
         },
         {"role": "model", "parts": [{"text": "Done."}]},
+    ],
+    "bedrock": [
+        {
+            "role": "assistant",
+            "content": [
+                {"reasoningContent": {"reasoningText": {"text": "Hm", "signature": SIGNATURE}}},
+                {"toolUse": {"toolUseId": "a", "name": "f", "input": {}}},
+            ],
+        },
+        {
+            "role": "user",
+            "content": [{"toolResult": {"toolUseId": "a", "content": [{"text": "ok"}]}}],
+        },
+        {"role": "assistant", "content": [{"text": "Done."}]},
     ],
 }
 
@@ -152,9 +152,13 @@ def stopped(frames):
 
 
 @every_format
-def test_a_turn_goes_back_round_by_round_with_its_signature(format, sdks):
+def test_a_turn_goes_back_round_by_round_with_its_signature(format):
+    assert checked(tool_turn(SIGNED_CALLS[format]), format) == NEXT_REQUESTS[format]
+
+
+@pytest.mark.parametrize("format", [format for format in FORMATS if format != "bedrock"])
+def test_the_official_sdk_sends_the_signature_on(format, sdks):
     turn = tool_turn(sdks.stream(format, sse(*SIGNED_CALLS[format])))
-    assert checked(turn, format) == NEXT_REQUESTS[format]
     relay(Publisher(InMemorySink()), sdks.stream(format, sdks.body, to_messages(turn, format)))
     assert SIGNATURE in json.dumps(sdks.requests[-1])
 
@@ -172,8 +176,9 @@ def test_every_recording_makes_valid_messages_and_keeps_its_signatures(case):
     turn = Trip(case.read_bytes()).turn
     sent = {format: json.dumps(checked(turn, format)) for format in FORMATS}
     signed = r'"(?:signature|thoughtSignature|data)": ?"([^"\\]{20,})"'
+    own = [] if turn.stop_reason == "refusal" else [case.parent.name]
     for signature in re.findall(signed, case.read_text()):
-        assert [format for format in FORMATS if signature in sent[format]] == [case.parent.name]
+        assert [format for format in FORMATS if signature in sent[format]] == own
 
 
 def test_results_follow_their_calls_in_the_order_of_the_calls():
@@ -193,6 +198,7 @@ def test_after_a_stop_dangling_calls_get_an_error_and_valid_arguments(format):
     turn = stopped([call('{"n": 1}', "f", id="a"), call('{"n": ', "f", id="b")])
     sent = json.dumps(checked(turn, format))
     assert (sent.count("was interrupted"), sent.count("invalid_json")) == (2, 1)
+    assert (sent.count("may or may not have taken effect"), sent.count("was not run")) == (1, 1)
 
 
 @every_format
@@ -207,8 +213,19 @@ def test_after_a_stop_dangling_calls_get_an_error_and_valid_arguments(format):
     ],
     ids=["unsigned", "only thinking", "only reasoning", "server call", "nothing"],
 )
-def test_a_turn_stopped_before_it_said_anything_makes_no_message(format, frames):
-    assert checked(stopped(frames), format) == []
+def test_a_turn_stopped_before_it_said_anything_has_a_message_only_where_roles_alternate(
+    format, frames
+):
+    messages = checked(stopped(frames), format)
+    assert len(messages) == (format in ("openai-chat", "gemini", "bedrock"))
+    assert all(NO_ANSWER in json.dumps(message) for message in messages)
+
+
+def test_results_are_followed_by_a_message_only_once_the_turn_has_ended(pub):
+    run_tools(pub, relay(pub, SIGNED_CALLS["openai-chat"]), {"f": lambda: "ok"})
+    assert checked(pub.snapshot(), "openai-chat")[-1]["role"] == "tool"
+    pub.cancel()
+    assert checked(pub.snapshot(), "openai-chat")[-1] == {"role": "assistant", "content": NO_ANSWER}
 
 
 def test_anthropic_gets_no_unsigned_thinking_blank_text_or_illegal_id():
@@ -253,6 +270,111 @@ def test_a_custom_tool_call_goes_back_as_one():
     item = {"type": "custom_tool_call", "call_id": "a", "name": "f", "input": "SELECT 1"}
     said, answered = checked(Trip([item_done(**item, id="c"), completed()]).turn, FORMATS[2])
     assert (said, answered["type"]) == (item, "custom_tool_call_output")
+
+
+def test_an_ended_turn_sends_back_no_open_server_call_and_nothing_that_names_it(pub):
+    code = {"type": "server_tool_use", "id": "s", "name": "code_execution", "input": {}}
+    caller = {"type": "code_execution_20250825", "tool_id": "s"}
+    asked = {"type": "tool_use", "id": "a", "name": "f", "input": {}}
+    frames = message([code], [asked | {"caller": caller}], stop="tool_use")
+    run_tools(pub, relay(pub, frames), {"f": lambda: "ok"})
+    assert checked(pub.snapshot(), "anthropic")[0]["content"] == [code, asked | {"caller": caller}]
+    pub.finish()
+    assert checked(pub.snapshot(), "anthropic")[0]["content"] == [asked]
+
+
+def test_anthropic_gets_its_own_unfamiliar_blocks_and_not_the_applications(pub):
+    listing = {"type": "mcp_tool_listing", "mcp_server_name": "m", "tools": []}
+    relay(pub, message([listing]))
+    pub.open_block({"type": "chart"}).close()
+    assert checked(pub.snapshot(), "anthropic") == [{"role": "assistant", "content": [listing]}]
+
+
+def test_of_a_refused_round_only_the_text_goes_back_and_to_anthropic_nothing():
+    asked = [{"type": "tool_use", "id": "a", "name": "f"}]
+    turn = Trip(message(SIGNED, text_block("Well"), asked, stop="refusal")).turn
+    assert checked(turn, "anthropic") == []
+    assert checked(turn, "openai-chat") == [{"role": "assistant", "content": "Well"}]
+
+
+def test_an_empty_refusal_leaves_the_round_before_it_alone(pub):
+    run_tools(pub, relay(pub, SIGNED_CALLS["anthropic"]), {"f": lambda: "ok"})
+    relay(pub, message(stop="refusal"))
+    pub.finish()
+    assert checked(pub.snapshot(), "anthropic") == NEXT_REQUESTS["anthropic"][:2]
+
+
+def test_before_a_fallback_only_text_goes_back():
+    fallback = {"type": "fallback", "from": {"model": "m"}, "to": {"model": "n"}}
+    old, new = ([{"type": "tool_use", "id": id, "name": "f"}] for id in "ab")
+    turn = tool_turn(message(SIGNED, text_block("A"), old, [fallback], new, stop="tool_use"))
+    said, answered, _ = (each["content"] for each in checked(turn, "anthropic"))
+    assert [block["type"] for block in said] == ["text", "fallback", "tool_use"]
+    assert answered == [{"type": "tool_result", "tool_use_id": "b", "content": "ok"}]
+
+
+def test_an_image_that_a_stop_cut_short_does_not_go_back():
+    image = {"inlineData": {"mimeType": "image/png", "data": "A" * 12_000}}
+    events = Trip([candidate(image, finish="STOP")]).events
+    assert checked(reassemble(events), "gemini")[0]["parts"] == [image]
+    assert "inlineData" not in json.dumps(checked(reassemble(events[:4]), "gemini"))
+
+
+def test_deepseek_gets_its_reasoning_back_even_if_empty_or_without_a_call():
+    turn = tool_turn([chunk(reasoning_content=""), call("{}", "f", id="a"), chunk("tool_calls")])
+    assert [m.get("reasoning_content") for m in checked(turn, "openai-chat")] == ["", None, ""]
+    frame = chunk("stop", reasoning_content="Hm", content="A") | {"model": "deepseek-v4"}
+    assert checked(Trip([frame]).turn, "openai-chat")[0]["reasoning_content"] == "Hm"
+
+
+def test_a_chat_hosts_private_fields_go_only_to_its_family_of_models():
+    frames = [chunk(reasoning_content="Hm"), *SIGNED_CALLS["openai-chat"]]
+    turn = tool_turn([frame | {"model": "moonshotai/kimi-k2-0905"} for frame in frames])
+    assert checked(turn, "openai-chat", "kimi-latest") == checked(turn, "openai-chat")
+    assert checked(turn, "openai-chat", "gpt-5")[0] == {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [CHAT_CALL],
+    }
+
+
+@pytest.mark.parametrize("last", ["", "Hm"], ids=["signature alone", "with the whole text"])
+def test_litellms_thinking_blocks_go_back_joined_and_signed(last):
+    pieces = [{"thinking": "H"}, {"thinking": "m"}, {"thinking": last, "signature": SIGNATURE}]
+    redacted = {"type": "redacted_thinking", "data": SIGNATURE}
+    blocks = [*({"type": "thinking", **piece} for piece in pieces), redacted]
+    thoughts = [
+        chunk(thinking_blocks=[block], provider_specific_fields={"thinking_blocks": [block]})
+        for block in blocks
+    ]
+    turn = tool_turn([*thoughts, call("{}", "f", id="a"), chunk("tool_calls")])
+    signed = {"type": "thinking", "thinking": "Hm", "signature": SIGNATURE}
+    assert checked(turn, "openai-chat")[0]["thinking_blocks"] == [signed, redacted]
+    assert turn.thinking == "Hm"
+
+
+def test_thinking_between_tags_goes_back_in_them_only_with_calls():
+    thought = chunk(content="<think>Hm</think>\n\nA")
+    turn = tool_turn([thought, call("{}", "f", id="a"), chunk("tool_calls")])
+    assert checked(turn, "openai-chat")[0]["content"] == "<think>Hm</think>\n\nA"
+    assert checked(Trip([thought, chunk("stop")]).turn, "openai-chat")[0]["content"] == "A"
+
+
+@every_format
+@pytest.mark.parametrize("field", ["message", "fields", "item", "field", "model", "signature"])
+def test_provider_data_of_the_wrong_kind_is_left_out(pub, format, field):
+    provider = {"format": format, field: 1}
+    pub.open_block({"type": "thinking", "provider": provider}).close()
+    pub.open_block({"type": "text", "text": "A", "provider": provider}).close()
+    assert '"A"' in json.dumps(checked(pub.snapshot(), format))
+
+
+def test_gemini_gets_a_result_that_is_nested_too_deeply_as_text(pub):
+    deep = "[" * 500 + "]" * 500
+    pub.tool_call("a", "f")
+    pub.tool_result("a", deep)
+    answer = checked(pub.snapshot(), "gemini")[1]["parts"][0]["functionResponse"]
+    assert answer["response"] == {"output": deep}
 
 
 def test_editing_the_messages_leaves_the_turn_alone():

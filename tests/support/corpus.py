@@ -13,12 +13,28 @@ _ABSENT = [pytest.param(None, marks=pytest.mark.skip(reason=f"no corpus at {CORP
 
 def provider_cases(format="*"):
     """The paths of the recorded bodies, as parameters. A case's folder names its format."""
-    paths = sorted(CORPUS.glob(f"providers/{format}/*.sse"))
-    return [pytest.param(path, id=path.stem) for path in paths] or _ABSENT
+    return _as_parameters(CORPUS.glob(f"providers/{format}/*.sse"))
+
+
+def bedrock_cases():
+    """The paths of the recorded events, which are JSON lines."""
+    return _as_parameters(CORPUS.glob("bedrock/*.jsonl"))
+
+
+def _as_parameters(paths):
+    return [pytest.param(path, id=path.stem) for path in sorted(paths)] or _ABSENT
 
 
 def expected(case):
     return json.loads(case.with_suffix(".expected.json").read_bytes())
+
+
+def totals(usage):
+    """Return a `Usage` as the corpus counts it."""
+    if usage is None:
+        return None
+    cached = usage.cache_read_input_tokens + usage.cache_creation_input_tokens
+    return {"input": usage.input_tokens + cached, "output": usage.output_tokens}
 
 
 def sse_vectors():

@@ -1,28 +1,22 @@
-"""OpenAI's Chat Completions API, and every host that imitates it."""
+"""Reading OpenAI's Chat Completions API, and every host that imitates it."""
 
-from typing import Any
+import json
 
-from essessey_sync.message.parsed import ContentBlock, Execution, ParsedStream
-from essessey_sync.message.wire import CUT_OFF
+from essessey_sync.providers.fields import Json, key, mapping, mappings, only, string
+from essessey_sync.providers.finish_reasons import STOP_REASONS as STOP_REASONS
+from essessey_sync.providers.finish_reasons import is_normal, stop_reason_for
 from essessey_sync.providers.formats.chat_calls import CallRouter
+from essessey_sync.providers.formats.chat_extras import Extras
 from essessey_sync.providers.formats.chat_reasoning import Reasoning, write_content
-from essessey_sync.providers.history import exchanges, kept
-from essessey_sync.providers.round_writer import RoundWriter
-from essessey_sync.providers.translator import Json, Translator, count, inclusive_usage
+from essessey_sync.providers.round_writer import Call, RoundWriter
+from essessey_sync.providers.translator import Translator, count, inclusive_usage
 from essessey_sync.providers.upstream import FINISHED_RESPONSE, NotAStream
 
 NAME = "openai-chat"
 
-STOP_REASONS = {
-    **dict.fromkeys(("length", "max_tokens", "model_length", "max_output_tokens"), "max_tokens"),
-    "model_context_window_exceeded": "max_tokens",
-    **dict.fromkeys(("content_filter", "refusal", "safety", "recitation", "sensitive"), "refusal"),
-    **dict.fromkeys(("error", "abort", "cancelled", "network_error"), CUT_OFF),
-    **dict.fromkeys(("insufficient_system_resource", "malformed_function_call"), CUT_OFF),
-    "stop_sequence": "stop_sequence",
-    "pause_turn": "pause_turn",
-}
-"""The finish reasons that are not a normal end. Gateways pass on those of other formats."""
+_LITELLM_FIELDS = "provider_specific_fields"
+CALL_SIGNATURES = ("extra_content", _LITELLM_FIELDS)
+"""The fields of a call in which Gemini's signature comes, directly or through LiteLLM."""
 
 
 class ChatTranslator(Translator):
@@ -30,8 +24,10 @@ class ChatTranslator(Translator):
         super().__init__(writer)
         self._router = CallRouter(writer)
         self._reasoning = Reasoning(writer)
+        self._extras = Extras(writer)
+        self._custom_calls: dict[object, Call] = {}  # By index.
         self._refused = False
-        self._sources: Any = None
+        self._sources: object = None
 
     @staticmethod
     def recognises(payload: Json) -> bool:
@@ -40,70 +36,102 @@ class ChatTranslator(Translator):
     def feed(self, payload: Json) -> None:
         if not self.model:
             self.identify(payload)
-        for choice in payload.get("choices") or ():
+            self.writer.model = self.model
+        for choice in mappings(payload.get("choices")):
             if not choice.get("index"):
                 self._choice(choice)
         if "x_groq" in payload:
-            self._usage((payload["x_groq"] or {}).get("usage"))
-            self.error = (payload["x_groq"] or {}).get("error") or self.error
+            groq = mapping(payload["x_groq"])
+            self._usage(groq.get("usage"))
+            self.error = groq.get("error") or self.error
         if usage := payload.get("usage"):
             self._usage(usage)
-        if "citations" in payload:  # Repeated on every chunk.
-            self._sources = payload["citations"] or self._sources
+        if "citations" in payload or "search_results" in payload:  # Repeated on every chunk.
+            found = payload.get("search_results") or payload.get("citations")
+            self._sources = found or self._sources
 
     def finished(self, *, done: bool, torn: bool) -> bool:
         return done or self.provider_stop is not None
 
     def conclude(self) -> str:
+        for call in self._custom_calls.values():
+            call.write('"}')
         self._reasoning.conclude()
-        for url in self._sources if isinstance(self._sources, list) else ():
-            self.writer.cite({"type": "url_citation", "url": url})
-        usual = "refusal" if self._refused else "end_turn"
-        return STOP_REASONS.get((self.provider_stop or "").lower(), usual)
+        for source in self._sources if isinstance(self._sources, list) else ():
+            fields = source if isinstance(source, dict) else {"url": source}
+            self.writer.cite({**fields, "type": "url_citation"})
+        self._extras.conclude()
+        refused = self._refused and is_normal(self.provider_stop)
+        return "refusal" if refused else stop_reason_for(self.provider_stop)
 
     def _choice(self, choice: Json) -> None:
         if delta := choice.get("delta"):
-            content = delta.get("content")
-            if len(delta) == 1 and type(content) is str and content:
-                self.writer.prose("text").write(content)
+            alone = type(delta) is dict and len(delta) == 1
+            if alone and type(content := delta.get("content")) is str:
+                self.writer.write_text(content)
+            elif alone and "tool_calls" in delta:
+                self._calls(delta["tool_calls"])
             else:
-                self._delta(delta)
+                self._delta(mapping(delta))
         elif delta is None:
             if choice.get("message") and not self.writer.indexes:
                 raise NotAStream(FINISHED_RESPONSE)
             write_content(self.writer, choice.get("text"))  # The older Completions API.
-        if reason := choice.get("finish_reason"):
-            if reason != "null" and not self._ended_badly():
-                self.provider_stop = str(reason)
-            self._usage(choice.get("usage"))
+        if choice.get("finish_reason"):
+            self._finish(choice)
         if "error" in choice:
             self.error = choice["error"] or None
 
-    def _ended_badly(self) -> bool:
-        """A closing chunk that says `stop` does not undo `length`."""
-        return (self.provider_stop or "").lower() in STOP_REASONS
+    def _finish(self, choice: Json) -> None:
+        reason = str(choice["finish_reason"])
+        # A gateway may say `stop` where the model's own reason is a failure.
+        native = str((mapping(choice.get(_LITELLM_FIELDS)) | choice).get("native_finish_reason"))
+        if is_normal(reason) and not is_normal(native) and native.lower() != "stop_sequence":
+            reason = native
+        if reason != "null" and is_normal(self.provider_stop):  # `stop` does not undo `length`.
+            self.provider_stop = reason
+        self._usage(choice.get("usage"))
 
     def _delta(self, delta: Json) -> None:
+        if delta.get(_LITELLM_FIELDS):
+            given = {name: v for name, v in delta.items() if v and name != _LITELLM_FIELDS}
+            delta = mapping(delta[_LITELLM_FIELDS]) | given
         self._reasoning.feed(delta)
-        write_content(self.writer, delta.get("content"))
+        if content := delta.get("content"):
+            write_content(self.writer, content)
         if refusal := delta.get("refusal"):
             self._refused = True
             write_content(self.writer, refusal)
-        for note in delta.get("annotations") or ():
-            self.writer.cite({"type": note["type"], **note.get(note["type"], note)})
-        for call in delta.get("tool_calls") or ():
-            self._call(call)
+        self._extras.feed(delta)
+        self._calls(delta.get("tool_calls"))
         if function := delta.get("function_call"):
-            self._call({"function": function})
+            self._calls([{"function": function}])
 
-    def _call(self, delta: Json) -> None:
-        function = delta.get("function") or {}
-        name, arguments = function.get("name"), function.get("arguments")
-        signature = {"extra_content": delta["extra_content"]} if "extra_content" in delta else {}
-        self._router.feed(delta.get("index"), delta.get("id"), name, arguments, **signature)
+    def _calls(self, deltas: object) -> None:
+        for delta in mappings(deltas):
+            index, id = key(delta.get("index")), key(delta.get("id"))
+            if custom := delta.get("custom"):
+                self._custom_call(index, id, mapping(custom))
+                continue
+            function = mapping(delta.get("function"))
+            name, arguments = string(function.get("name")), function.get("arguments")
+            kept = {} if delta.keys().isdisjoint(CALL_SIGNATURES) else only(delta, *CALL_SIGNATURES)
+            self._router.feed(index, id, name, arguments, **kept)
 
-    def _usage(self, usage: Json | None) -> None:
-        if not usage:
+    def _custom_call(self, index: object, id: object, custom: Json) -> None:
+        """A custom tool takes free text, which becomes the argument `input`."""
+        call = self._custom_calls.get(index)
+        if call is None or (id and str(id) != call.given_id):
+            if call is not None:
+                call.write('"}')
+            call = self._custom_calls[index] = self.writer.call(id)
+            call.keep(custom=True)
+            call.write('{"input":"')
+        call.announce(string(custom.get("name")))
+        call.write(json.dumps(string(custom.get("input")))[1:-1])
+
+    def _usage(self, usage: object) -> None:
+        if not (usage := mapping(usage)):
             return
         details = usage.get("prompt_tokens_details")
         counted = inclusive_usage(
@@ -115,34 +143,3 @@ class ChatTranslator(Translator):
             count(details, "cache_write_tokens") or count(usage, "cache_creation_input_tokens"),
         )
         self.writer.usage = counted or self.writer.usage
-
-
-def to_messages(parsed: ParsedStream) -> list[Json]:
-    messages: list[Json] = []
-    uses_tools = bool(parsed.tool_calls)
-    for blocks, results in exchanges(parsed):
-        text = "".join(block["text"] for block in blocks if block["type"] == "text")
-        if not (text or results):
-            continue
-        message: Json = {"role": "assistant", "content": text or None}
-        for block in blocks:
-            own = kept(block, NAME)
-            message |= own.get("message", {})
-            # The hosts that use these fields require them back, but only in a turn with tools.
-            if uses_tools and (field := own.get("field")):
-                message[field] = message.get(field, "") + block["thinking"]
-            if block["type"] == "tool_use":
-                message.setdefault("tool_calls", []).append(_call(block, results[block["id"]]))
-        messages.append(message)
-        messages += (
-            {"role": "tool", "tool_call_id": id, "content": done.result}
-            for id, done in results.items()
-        )
-    return messages
-
-
-def _call(block: ContentBlock, done: Execution) -> Json:
-    function = {"name": done.call.name, "arguments": done.call.arguments}
-    call = {"id": done.call.id, "type": "function", "function": function}
-    extra = kept(block, NAME).get("extra_content")
-    return call | {"extra_content": extra} if extra else call

@@ -2,14 +2,18 @@
 
 from typing import Any
 
+from essessey_sync.providers.fields import Json, mappings, string, without
 from essessey_sync.providers.round_writer import RoundWriter
-from essessey_sync.providers.translator import Json
 
-_TEXT_FIELDS = ("reasoning_content", "reasoning", "reasoning_text")
-_FIELDS = frozenset({*_TEXT_FIELDS, "reasoning_details", "reasoning_opaque"})
-_SENT_BACK = ("reasoning_content", "reasoning_text")
+_TEXT_FIELDS = ("reasoning_content", "reasoning", "reasoning_text", "thinking")
+_FRAGMENT_FIELDS = ("reasoning_details", "thinking_blocks")
+_OPAQUE_FIELDS = ("reasoning_opaque", "extra_content")
+REASONING_FIELDS = frozenset({*_TEXT_FIELDS, *_FRAGMENT_FIELDS, *_OPAQUE_FIELDS, "reasoning_items"})
+SENT_BACK = ("reasoning_content", "reasoning_text")
 _THINKING_PARTS = ("thinking", "reasoning", "reasoning_content")
-_READABLE = ("text", "summary")
+_TEXT_PARTS = ("text", "output_text", "refusal", None)
+PROSE_PARTS = (*_THINKING_PARTS, *_TEXT_PARTS)
+_READABLE = ("text", "summary", "thinking")
 
 
 class Reasoning:
@@ -19,55 +23,54 @@ class Reasoning:
         self._writer = writer
         self._field = ""  # The one that was last published.
         self._pieces: list[str] = []
-        self._details: list[list[Json]] = []  # The fragments of each.
-        self._opaque: object = None
+        self._size = 0  # Of the pieces together.
+        self._fragments: dict[str, list[list[Json]]] = {field: [] for field in _FRAGMENT_FIELDS}
+        self._message: Json = {}  # What goes back as it came.
 
     def feed(self, delta: Json) -> None:
-        if _FIELDS.isdisjoint(delta):
+        if REASONING_FIELDS.isdisjoint(delta):
             return
-        details = delta.get("reasoning_details") or []
-        details = [details] if isinstance(details, dict) else details
-        for detail in details:
-            self._add_detail(detail)
-        self._opaque = delta.get("reasoning_opaque") or self._opaque
-        for field in _TEXT_FIELDS:
+        for field, entries in self._fragments.items():
+            if given := delta.get(field):
+                fragments = [given] if isinstance(given, dict) else mappings(given)
+                delta = delta | {field: [_add_fragment(entries, each) for each in fragments]}
+        for field in _OPAQUE_FIELDS:
+            if delta.get(field):
+                self._message[field] = delta[field]
+        if items := mappings(delta.get("reasoning_items")):
+            self._message.setdefault("reasoning_items", []).extend(items)
+        for field in (*_TEXT_FIELDS, *_FRAGMENT_FIELDS):
             if text := readable(delta.get(field)):
                 self._write(field, text)
                 return
-        if text := readable(details):
-            self._write("reasoning_details", text)
+        if not self._field and delta.get("reasoning_content") == "":
+            self._field = "reasoning_content"  # DeepSeek wants even an empty one back.
+            self._writer.for_next_block = {"field": self._field}
 
     def conclude(self) -> None:
-        details = [_merged(fragments) for fragments in self._details]
-        message: Json = {"reasoning_opaque": self._opaque} if self._opaque else {}
-        signed = any(detail.get("signature") or detail.get("data") for detail in details)
-        if signed or (details and self._writer.calls):
-            message["reasoning_details"] = details
-        if message:
-            self._writer.last_open().keep(message=message)
+        details, blocks = ([*map(_merged, entries)] for entries in self._fragments.values())
+        if any(map(_is_signed, details)) or (details and self._writer.calls):
+            self._message["reasoning_details"] = details
+        if signed := list(filter(_is_signed, blocks)):
+            self._message["thinking_blocks"] = signed
+        if self._message:
+            self._writer.last_open().keep(message=self._message)
 
     def _write(self, field: str, text: str) -> None:
-        pieces = self._pieces
-        if field != self._field and pieces and text in (pieces[-1], "".join(pieces)):
-            return  # The same again, in another field of a later chunk.
+        if field != self._field and self._pieces and self._was_written(text):
+            return
         self._field = field
-        pieces.append(text)
+        self._pieces.append(text)
+        self._size += len(text)
         part = self._writer.prose("thinking")
-        if field in _SENT_BACK and not part.kept:
+        if field in SENT_BACK and not part.kept:
             part.keep(field=field)
         part.write(text)
 
-    def _add_detail(self, detail: Json) -> None:
-        """A signature covers its whole text, so fragments must go back joined."""
-        last = self._details[-1][-1] if self._details else None
-        if (
-            last is not None
-            and not (last.get("signature") or last.get("data"))
-            and (last.get("type"), last.get("index")) == (detail.get("type"), detail.get("index"))
-        ):
-            self._details[-1].append(detail)
-        else:
-            self._details.append([{**detail}])
+    def _was_written(self, text: str) -> bool:
+        """Some hosts give the last piece, or all of them, again in another field."""
+        pieces = self._pieces
+        return text == pieces[-1] or (len(text) == self._size and text == "".join(pieces))
 
 
 def write_content(writer: RoundWriter, content: Any) -> None:
@@ -77,8 +80,8 @@ def write_content(writer: RoundWriter, content: Any) -> None:
         if kind in _THINKING_PARTS:
             if text := readable(part):
                 writer.prose("thinking").write(text)
-        elif kind in ("text", "output_text", "refusal", None) and (text := readable(part)):
-            writer.prose("text").write(text)
+        elif kind in _TEXT_PARTS and (text := readable(part)):
+            writer.write_text(text)
 
 
 def readable(value: Any) -> str:
@@ -88,15 +91,32 @@ def readable(value: Any) -> str:
     if isinstance(value, dict):
         found = (value.get(field) for field in (*_READABLE, *_THINKING_PARTS, "refusal"))
         return readable(next(filter(None, found), ""))
-    if value and not isinstance(value, str):
-        raise TypeError("Content is text or parts.")
-    return value or ""
+    return string(value)
+
+
+def _add_fragment(entries: list[list[Json]], fragment: Json) -> Json:
+    """Return what is new in the fragment. A signature covers a whole text, so they are joined."""
+    last = entries[-1][-1] if entries else None
+    if (
+        last is None
+        or _is_signed(last)
+        or (last.get("type"), last.get("index")) != (fragment.get("type"), fragment.get("index"))
+    ):
+        entries.append([])
+    elif _is_signed(fragment) and readable(fragment) == readable(entries[-1]):
+        fragment = without(fragment, *_READABLE)  # The signature came with the whole text again.
+    entries[-1].append(fragment)
+    return fragment
+
+
+def _is_signed(entry: Json) -> bool:
+    return bool(entry.get("signature") or entry.get("data"))
 
 
 def _merged(fragments: list[Json]) -> Json:
-    detail = {k: v for fragment in fragments for k, v in fragment.items() if v not in (None, "")}
+    entry = {k: v for fragment in fragments for k, v in fragment.items() if v not in (None, "")}
     for field in _READABLE:
         pieces = [each[field] for each in fragments if isinstance(each.get(field), str)]
         if pieces:
-            detail[field] = "".join(pieces)
-    return detail
+            entry[field] = "".join(pieces)
+    return entry

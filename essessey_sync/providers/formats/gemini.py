@@ -1,34 +1,24 @@
-"""Google's generateContent API."""
+"""Reading Google's generateContent API."""
 
 import re
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from essessey_sync.message.parsed import ContentBlock, Execution, ParsedStream
+from essessey_sync.core.jsontext import encode
+from essessey_sync.message.parsed import Usage
 from essessey_sync.message.wire import CUT_OFF
+from essessey_sync.providers.fields import Json, mapping, mappings, only, required, string
+from essessey_sync.providers.finish_reasons import stop_reason_for
 from essessey_sync.providers.formats.gemini_paths import PathArguments
-from essessey_sync.providers.history import append_merged, exchanges, kept, without
-from essessey_sync.providers.round_writer import PROVIDER, Call, RoundWriter, parse_json
-from essessey_sync.providers.translator import (
-    Json,
-    Translator,
-    argument_text,
-    count,
-    inclusive_usage,
-)
+from essessey_sync.providers.round_writer import Call, RoundWriter
+from essessey_sync.providers.translator import Translator, argument_text, count, inclusive_usage
 
 NAME = "gemini"
 
-_REFUSALS = (
-    *("SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "ESCALATION"),
-    *("IMAGE_SAFETY", "IMAGE_PROHIBITED_CONTENT", "IMAGE_RECITATION", "MODEL_ARMOR"),
-)
-# Any other reason, such as MALFORMED_FUNCTION_CALL, is a failure.
-_STOP_REASONS = dict.fromkeys(_REFUSALS, "refusal") | {
-    "STOP": "end_turn",
-    "MAX_TOKENS": "max_tokens",
-}
 _SOURCES = {"groundingMetadata": "grounding_metadata", "citationMetadata": "citation_metadata"}
+_RAN_UNSEEN = "The SDK ran the tool itself, and did not keep its result."
+_RAN_AND_FAILED = "The SDK ran the tool itself, and it failed."  # Its own text is the exception's.
 
 
 class GeminiTranslator(Translator):
@@ -41,7 +31,10 @@ class GeminiTranslator(Translator):
         super().__init__(writer)
         self._blocked = False
         self._streaming: tuple[Call, PathArguments] | None = None
-        self._sources: list[Json] = []
+        self._sources: dict[bytes, Json] = {}  # By their JSON, as chunks repeat them.
+        self._response_id: object = None
+        self._history_length = 0
+        self._earlier_usage = Usage()  # Of the requests that the SDK made before this one.
 
     @staticmethod
     def recognises(payload: Json) -> bool:
@@ -50,10 +43,11 @@ class GeminiTranslator(Translator):
     def feed(self, payload: Json) -> None:
         payload = _fields(payload)
         self.identify(payload)
+        self._follow_sdk(payload)
         self._usage(_fields(payload.get("usageMetadata")))
         if reason := _reason(_fields(payload.get("promptFeedback")).get("blockReason")):
             self.provider_stop, self._blocked = reason, True
-        for candidate in map(_fields, payload.get("candidates", ())):
+        for candidate in map(_fields, mappings(payload.get("candidates"))):
             if not candidate.get("index"):
                 self._candidate(candidate)
 
@@ -61,27 +55,54 @@ class GeminiTranslator(Translator):
         return self.provider_stop is not None and not torn
 
     def conclude(self) -> str:
-        reason = "refusal" if self._blocked else _STOP_REASONS.get(str(self.provider_stop), CUT_OFF)
+        reason = "refusal" if self._blocked else stop_reason_for(self.provider_stop, CUT_OFF)
         self._end_call(whole=reason == "end_turn")
-        for source in self._sources:
+        for source in self._sources.values():
             self.writer.cite(source)
         return reason
 
+    def _follow_sdk(self, payload: Json) -> None:
+        """Given Python functions as tools, the SDK runs them and asks again in the same stream."""
+        history = mappings(payload.get("automaticFunctionCallingHistory"))
+        earlier_id, self._response_id = self._response_id, payload.get("responseId")
+        if len(history) > self._history_length:
+            self._history_length = len(history)
+            parts = map(_fields, mappings(history[-1].get("parts")))
+            self._answer_calls([_fields(part.get("functionResponse")) for part in parts])
+        elif earlier_id and self._response_id not in (None, earlier_id) and self.provider_stop:
+            self._answer_calls([])  # The SDK was told to keep no history.
+
+    def _answer_calls(self, responses: list[Json]) -> None:
+        if not self.writer.calls:
+            return
+        self._end_call(whole=True)
+        calls = [call for call in self.writer.calls if call.name and not call.held]
+        self.writer.next_round("tool_use")
+        self.provider_stop, self._earlier_usage = None, self.writer.usage
+        newest_first = responses[::-1]
+        for call in calls:
+            if newest_first and newest_first[-1].get("name") == call.name:
+                outcome = mapping(newest_first.pop().get("response"))
+                failed = "error" in outcome
+                result = _RAN_AND_FAILED if failed else outcome.get("result", outcome)
+                self.writer.pub.tool_result(call.id, result, is_error=failed)
+            else:
+                self.writer.pub.tool_result(call.id, _RAN_UNSEEN)
+
     def _candidate(self, candidate: Json) -> None:
-        for part in map(_fields, _fields(candidate.get("content")).get("parts", ())):
+        for part in map(_fields, mappings(_fields(candidate.get("content")).get("parts"))):
             self._part(part, part.pop("thoughtSignature", None))
         for field, kind in _SOURCES.items():
             if found := _fields(candidate.get(field)):
-                source = {"type": kind, **found}
-                if source not in self._sources:
-                    self._sources.append(source)
+                for source in (*_cited(found), {**found, "type": kind}):
+                    self._sources[encode(source)] = source
         self.provider_stop = _reason(candidate.get("finishReason")) or self.provider_stop
 
     def _part(self, part: Json, signature: object) -> None:
         if "functionCall" in part:
             self._call(_fields(part["functionCall"]), signature)
             return
-        own = next((key for key in part if isinstance(part[key], dict)), None)
+        own = next((key for key in part if _is_content(key, part[key])), None)
         if own and "text" not in part:  # Code execution, a server tool, an image.
             block = {**_fields(part[own]), "type": own}
             self.writer.pass_through(block, signature=signature, thought=part.get("thought"))
@@ -93,7 +114,7 @@ class GeminiTranslator(Translator):
             if signature:
                 prose.keep(signature=signature)
                 prose.begin()
-            prose.write(part.get("text", ""))
+            prose.write(string(part.get("text")))
 
     def _call(self, fields: Json, signature: object) -> None:
         name = fields.get("name")
@@ -109,8 +130,9 @@ class GeminiTranslator(Translator):
         call.announce(name)
         if fields.get("args"):
             call.write(argument_text(fields["args"]))
-        for piece in map(_fields, fields.get("partialArgs", ())):
-            arguments.add(piece["jsonPath"], _value(piece), bool(piece.get("willContinue")))
+        for piece in map(_fields, mappings(fields.get("partialArgs"))):
+            path = required(piece, "jsonPath")
+            arguments.add(path, _value(piece), bool(piece.get("willContinue")))
         if not fields.get("willContinue") and not arguments.mid_string:
             self._end_call(whole=True)
 
@@ -137,17 +159,34 @@ class GeminiTranslator(Translator):
             count(usage, "totalTokenCount"),
             count(usage, "cachedContentTokenCount"),
         )
-        self.writer.usage = counted or self.writer.usage
+        if counted:
+            self.writer.usage = self._earlier_usage + counted
 
 
-def _fields(message: Json | None) -> Json:
+def _fields(message: object) -> Json:
     """Return the fields that are set, in the wire's spelling. The SDK's dumps use snake_case."""
-    return {_camel(key): value for key, value in (message or {}).items() if value is not None}
+    return {_camel(key): value for key, value in mapping(message).items() if value is not None}
 
 
 @lru_cache(maxsize=512)
 def _camel(key: object) -> str:
     return re.sub(r"_([a-z])", lambda found: found[1].upper(), str(key))
+
+
+def _is_content(field: str, value: object) -> bool:
+    return isinstance(value, dict) and not field.endswith(("Metadata", "Resolution"))
+
+
+def _cited(metadata: Json) -> Iterator[Json]:
+    """Yield each source in the shape that the other formats' citations have."""
+    chunks = mappings(metadata.get("groundingChunks"))
+    found = [source for chunk in chunks for source in chunk.values() if isinstance(source, dict)]
+    found += mappings(metadata.get("citations") or metadata.get("citationSources"))
+    for source in map(_fields, found):
+        if url := source.get("uri") or source.get("sourceUri"):
+            yield {"type": "url_citation", "url": url, **only(source, "title")}
+        elif title := source.get("title") or source.get("fileSearchStore"):
+            yield {"type": "file_citation", "title": title}
 
 
 def _reason(value: object) -> str | None:
@@ -162,40 +201,3 @@ def _value(piece: Json) -> Any:
     if "stringValue" in piece or piece.get("willContinue"):
         return piece.get("stringValue", "")
     return piece.get("boolValue")
-
-
-def to_messages(parsed: ParsedStream) -> list[Json]:
-    contents: list[Json] = []
-    for blocks, results in exchanges(parsed):
-        parts, responses = [], []
-        for block in blocks:
-            own = kept(block, NAME)
-            signature = {"thoughtSignature": own["signature"]} if "signature" in own else {}
-            if block["type"] == "tool_use":
-                done = results[block["id"]]
-                named = {"name": done.call.name} | ({"id": own["id"]} if "id" in own else {})
-                parts.append({"functionCall": {**named, "args": done.call.input}, **signature})
-                responses.append({"functionResponse": {**named, "response": _response(done)}})
-            elif part := _said(block, own):
-                parts.append(part | signature)
-        append_merged(contents, "model", "parts", parts)
-        append_merged(contents, "user", "parts", responses)
-    return contents
-
-
-def _said(block: ContentBlock, own: Json) -> Json | None:
-    if block["type"] == "text":
-        return {"text": block["text"]} if block["text"] or own else None
-    if not own:
-        return None
-    if block["type"] == "thinking":
-        return {"text": block["thinking"], "thought": True}
-    thought = {"thought": True} if own.get("thought") else {}
-    return {block["type"]: without(block, "type", PROVIDER), **thought}
-
-
-def _response(done: Execution) -> Json:
-    if done.is_error:
-        return {"error": done.result}
-    value = parse_json(done.result)
-    return {"output": value if isinstance(value, dict | list) else done.result}

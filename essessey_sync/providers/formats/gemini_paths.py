@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from essessey_sync.providers.fields import MalformedFrame, string
+
 Path = tuple[str | int, ...]
 
 _STEP = re.compile(r"""\.([^.\[]+)|\[(\d{1,9})\]|\['((?:[^'\\]|\\.)*)'\]|\["((?:[^"\\]|\\.)*)"\]""")
@@ -34,11 +36,11 @@ class PathArguments:
         return bool(self._continuing)
 
     def add(self, json_path: str, value: Any, will_continue: bool) -> None:
-        """Raises a LookupError or a TypeError for a path that cannot follow those before it."""
+        """Raises `MalformedFrame` for a path that cannot follow those before it."""
         path = _parse(json_path)
         text = self._continuing.pop(path, None)
         if text is not None:
-            text.append(value or "")
+            text.append(string(value))
             in_order = path == self._written
             fragment = _dumps(value or "")[1:-1]
         else:
@@ -67,7 +69,7 @@ class PathArguments:
         new_from = None
         for depth, step in enumerate(path):
             if not _holds(node, step):
-                raise TypeError("The path does not fit the values before it.")
+                raise MalformedFrame("The path does not fit the values before it.")
             last = depth == len(path) - 1
             child = value if last else [] if isinstance(path[depth + 1], int) else {}
             new = step == len(node) if isinstance(step, int) else step not in node
@@ -100,7 +102,7 @@ def _parse(json_path: str) -> Path:
     rest = rest if rest.startswith((".", "[")) else f".{rest}"
     steps = list(_STEP.finditer(rest))
     if not steps or sum(len(step[0]) for step in steps) != len(rest):
-        raise LookupError("The path is not one of names and indexes.")
+        raise MalformedFrame("The path is not one of names and indexes.")
     return tuple(
         int(step[2]) if step[2] else step[1] or re.sub(r"\\(.)", r"\1", step[3] or step[4] or "")
         for step in steps
@@ -108,7 +110,9 @@ def _parse(json_path: str) -> Path:
 
 
 def _holds(node: object, step: str | int) -> bool:
-    return type(node) is (list if isinstance(step, int) else dict)
+    if isinstance(step, int):
+        return type(node) is list and step <= len(node)
+    return type(node) is dict
 
 
 def _shared(one: Path, other: Path) -> int:

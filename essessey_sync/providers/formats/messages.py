@@ -1,172 +1,156 @@
-"""Anthropic's Messages API."""
-
-import re
-import zlib
+"""Reading Anthropic's Messages API."""
 
 import msgspec
 
 from essessey_sync.message import wire
-from essessey_sync.message.parsed import ContentBlock, Execution, ParsedStream, Usage
-from essessey_sync.providers.history import append_merged, exchanges, without
-from essessey_sync.providers.round_writer import PROVIDER, Part, RoundWriter
-from essessey_sync.providers.translator import Json, Translator, count
+from essessey_sync.message.parsed import ContentBlock, Usage
+from essessey_sync.providers.fields import (
+    Json,
+    MalformedFrame,
+    key,
+    mapping,
+    mappings,
+    required,
+    string,
+    without,
+)
+from essessey_sync.providers.finish_reasons import stop_reason_for
+from essessey_sync.providers.round_writer import PROVIDER, Call, Part, RoundWriter
+from essessey_sync.providers.translator import Translator, count
 
 NAME = "anthropic"
 
 _EVENTS = wire.PROTOCOL_NAMES - {wire.PING, wire.ERROR}
-_STOP_REASONS = {
-    **{reason: reason for reason in wire.STOP_REASONS},
-    "model_context_window_exceeded": "max_tokens",
-    "compaction": "pause_turn",
-    **dict.fromkeys(("cancelled", "error", "server_timeout"), wire.CUT_OFF),
-    "schema_enforcement_failed": wire.CUT_OFF,
-}
 _PROSE_DELTAS = {"text_delta": "text", "thinking_delta": "thinking"}
-_not_in_ids = re.compile(r"[^a-zA-Z0-9_-]")
+_KNOWN_BLOCKS = ("redacted_thinking", "compaction", "fallback", "container_upload")
+
+
+def is_known_block(kind: str) -> bool:
+    """Whether the type alone says that a block is Anthropic's. Newer ones are marked as such."""
+    return kind in _KNOWN_BLOCKS or kind.endswith(("tool_use", "tool_result"))
 
 
 class MessagesTranslator(Translator):
     def __init__(self, writer: RoundWriter) -> None:
         super().__init__(writer)
         self._open: dict[object, Part] = {}  # By the provider's index.
+        self._unanswered: dict[str, Call] = {}  # By the provider's id.
+        self._container: Json = {}
+        self._our_own = False  # One server relays another's wire.
 
     @staticmethod
     def recognises(payload: Json) -> bool:
         return str(payload.get("type")) in _EVENTS
 
     def feed(self, payload: Json) -> None:
+        index, delta = payload.get("index"), payload.get("delta")
+        if type(index) is not int or type(delta) is not dict:  # Spares two calls for each token.
+            index, delta = key(index), mapping(delta)
         match payload.get("type"):
             case wire.BLOCK_DELTA:
-                self._delta(payload.get("index"), payload["delta"])
+                self._delta(self._open.get(index), delta)
             case wire.BLOCK_START:
-                self._stop(payload.get("index"))
-                self._open[payload.get("index")] = self._start(payload["content_block"])
+                self._stop(index)
+                self._open[index] = self._start(mapping(payload.get("content_block")))
             case wire.BLOCK_STOP:
-                self._stop(payload.get("index"))
+                self._stop(index, incomplete=payload.get("incomplete") is True)
             case wire.MESSAGE_START:
-                message = payload["message"]
+                message = mapping(payload.get("message"))
+                self._our_own = "stream_id" in message
                 self.identify(message)
                 self._update(message, message.get("usage"))
-                for block in message.get("content") or ():  # A call made from code comes whole.
+                for block in mappings(message.get("content")):  # A call made from code is whole.
                     self._start(block).close()
             case wire.MESSAGE_DELTA:
-                self._update(payload.get("delta") or {}, payload.get("usage"))
+                self._update(delta, payload.get("usage"))
             case wire.MESSAGE_STOP:
                 self.ended = True
 
     def conclude(self) -> str:
-        return _STOP_REASONS.get(self.provider_stop or "", "end_turn")
+        if self._container:
+            self.writer.pass_through({**self._container, "type": "container"}, withheld=True)
+        return stop_reason_for(self.provider_stop)
 
     def _start(self, block: ContentBlock) -> Part:
-        kind = block["type"]
-        if not isinstance(kind, str):
-            raise TypeError("A block's type is a string.")
+        kind = required(block, "type")
         if kind == "tool_use":
-            call = self.writer.call(block.get("id"), block)
+            call = self.writer.call(key(block.get("id")), block)
             call.announce(block.get("name"))
+            self._unanswered[call.given_id] = call
             return call
         if kind in ("text", "thinking"):
             part = self.writer.part(without(block, kind))
-            part.write(block.get(kind) or "")
+            part.write(string(block.get(kind)))
             if block.get("signature") or block.get("citations"):
                 part.begin()
             return part
-        if kind == "tool_result":  # In our own wire, when one server relays another.
-            ids = {call.given_id: call.id for call in self.writer.calls}
-            block = block | {"tool_use_id": ids[block["tool_use_id"]]}
+        if kind == "tool_result":  # Only in our own wire.
+            asked = self._unanswered.pop(required(block, "tool_use_id"), None)
+            if asked is None or not self.writer.pub.has_tool_call(asked.id):
+                raise MalformedFrame("The result is for no call that is waiting.")
+            block = block | {"tool_use_id": asked.id}
+        elif kind == "fallback":
+            self._fall_back(block)
         part = self.writer.part(block)
+        if not (is_known_block(kind) or self._our_own or PROVIDER in block):
+            part.keep(format=NAME)
         part.begin()
         return part
 
-    def _delta(self, index: object, delta: Json) -> None:
-        kind = delta["type"]
-        part = self._open.get(index)
+    def _fall_back(self, block: ContentBlock) -> None:
+        """The model declined and another takes over, so its calls must not run."""
+        self.model = string(mapping(block.get("to")).get("model")) or self.model
+        if self.writer.calls:
+            self.writer.next_round("refusal")
+            self._open.clear()
+
+    def _delta(self, part: Part | None, delta: Json) -> None:
+        kind = delta.get("type")
+        if type(kind) is not str:
+            raise MalformedFrame("The delta has no type.")
         if prose := _PROSE_DELTAS.get(kind):
             if part is None or part.start["type"] != prose:  # Its start was skipped or not sent.
                 part = self.writer.prose(prose)
-            part.write(delta[prose] if prose in delta else delta["text"])
-        elif part is None or not isinstance(kind, str):
-            raise LookupError("The delta is for no open block.")
-        elif kind == "input_json_delta" and part.start["type"] == "tool_use":
-            part.write(delta["partial_json"])
+            text = delta.get(prose)
+            part.write(text if type(text) is str else required(delta, "text"))
+        elif part is None:
+            raise MalformedFrame("The delta is for no open block.")
+        elif kind == "input_json_delta" and type(part) is Call:
+            part.write(required(delta, "partial_json"))
+        elif kind in wire.DELTA_FIELDS:
+            if kind != wire.content_delta_type(part.start):
+                raise MalformedFrame("The delta is for another type of block.")
+            part.write(required(delta, wire.DELTA_FIELDS[kind][0]))
         else:
+            if kind == "signature_delta":
+                required(delta, "signature")
+            elif kind == "citations_delta" and not mapping(delta.get("citation")):
+                raise MalformedFrame("The delta has no citation.")
             part.begin().delta(delta)
 
-    def _stop(self, index: object) -> None:
+    def _stop(self, index: object, *, incomplete: bool = False) -> None:
         if part := self._open.pop(index, None):
+            if isinstance(part, Call):
+                part.lost |= incomplete
+            else:
+                part.keep(withheld=incomplete)
             part.close()
 
-    def _update(self, message: Json, usage: Json | None) -> None:
+    def _update(self, message: Json, usage: object) -> None:
         if message.get("stop_reason"):
             self.provider_stop = str(message["stop_reason"])
             sequence = message.get("stop_sequence")
             self.stop_sequence = sequence if isinstance(sequence, str) else None
-        if usage:  # Totals so far, where a null means no change.
-            names = (name for name in Usage.__struct_fields__ if usage.get(name) is not None)
-            revised = {name: count(usage, name) for name in names}
-            self.writer.usage = msgspec.structs.replace(self.writer.usage, **revised)
+        self._container = mapping(message.get("container")) or self._container
+        totals = mapping(usage)
+        # The totals leave out compaction, advisors and a model that declined.
+        if iterations := mappings(totals.get("iterations")):
+            self.writer.usage = sum((_revised(Usage(), each) for each in iterations), Usage())
+        else:
+            self.writer.usage = _revised(self.writer.usage, totals)
 
 
-def to_messages(parsed: ParsedStream) -> list[Json]:
-    messages: list[Json] = []
-    unusable = _unusable(parsed)
-    for blocks, results in exchanges(parsed):
-        content: list[Json] = []
-        for block in blocks:
-            if block["type"] == "text":
-                _add_text(content, block)
-            elif block["type"] == "tool_use":
-                call = results[block["id"]].call
-                fields = {"id": _legal_id(call.id), "name": call.name, "input": call.input}
-                content.append(without(block, PROVIDER) | fields)
-            elif id(block) not in unusable:
-                content.append(block)
-        while content and content[-1]["type"] in ("thinking", "redacted_thinking"):
-            content.pop()  # A message may not end in thinking.
-        append_merged(messages, "assistant", "content", content)
-        append_merged(messages, "user", "content", [_result(done) for done in results.values()])
-    return messages
-
-
-def _unusable(parsed: ParsedStream) -> set[int]:
-    """Return the `id()` of each block that is foreign, unsigned or incomplete."""
-    answered = [block.get("tool_use_id") for block in parsed.blocks]
-    resumable = parsed.stop_reason in ("pause_turn", "tool_use")
-
-    def usable(position: int, block: ContentBlock) -> bool:
-        if PROVIDER in block:
-            return False
-        if block["type"] == "thinking":
-            return bool(block.get("signature"))
-        if block["type"].endswith("_tool_use"):
-            return block.get("id") in answered or (resumable and isinstance(block["input"], dict))
-        return position not in parsed.unfinished_blocks
-
-    return {id(block) for at, block in enumerate(parsed.blocks) if not usable(at, block)}
-
-
-def _add_text(content: list[Json], block: ContentBlock) -> None:
-    text = block["text"]
-    if text.strip():
-        citations = block.get("citations")
-        own = list(filter(_is_own_citation, citations)) if isinstance(citations, list) else []
-        content.append({"type": "text", "text": text} | ({"citations": own} if own else {}))
-    elif content and content[-1]["type"] == "text":  # A blank block is rejected.
-        content[-1]["text"] += text
-
-
-def _is_own_citation(citation: object) -> bool:
-    return isinstance(citation, dict) and str(citation.get("type")).endswith("_location")
-
-
-def _result(done: Execution) -> Json:
-    result: Json = {"type": "tool_result", "tool_use_id": _legal_id(done.call.id)}
-    if done.is_error:
-        return result | {"content": done.result or "Error", "is_error": True}
-    return result | {"content": done.result}
-
-
-def _legal_id(id: str) -> str:
-    """Respell another host's id, such as `functions.add:0`, and keep it distinct."""
-    legal = _not_in_ids.sub("_", id)
-    return id if legal == id else f"{legal}_{zlib.crc32(id.encode()):x}"
+def _revised(usage: Usage, totals: Json) -> Usage:
+    """Apply the totals so far, where a null means no change."""
+    names = (name for name in Usage.__struct_fields__ if totals.get(name) is not None)
+    return msgspec.structs.replace(usage, **{name: count(totals, name) for name in names})

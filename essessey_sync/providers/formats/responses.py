@@ -1,19 +1,22 @@
-"""OpenAI's Responses API."""
+"""Reading OpenAI's Responses API."""
 
 from collections import defaultdict
 
-from essessey_sync.message.parsed import ContentBlock, Execution, ParsedStream
-from essessey_sync.message.wire import CUT_OFF
-from essessey_sync.providers.formats.chat_reasoning import readable
-from essessey_sync.providers.history import exchanges, kept, without
-from essessey_sync.providers.round_writer import PROVIDER, Call, Part, RoundWriter, parse_json
-from essessey_sync.providers.translator import (
+from essessey_sync.providers.arguments import parse_json
+from essessey_sync.providers.fields import (
     Json,
-    Translator,
-    argument_text,
-    count,
-    inclusive_usage,
+    key,
+    mapping,
+    mappings,
+    only,
+    required,
+    string,
+    without,
 )
+from essessey_sync.providers.finish_reasons import stop_reason_for
+from essessey_sync.providers.formats.chat_reasoning import readable
+from essessey_sync.providers.round_writer import Call, Part, RoundWriter
+from essessey_sync.providers.translator import Translator, argument_text, count, inclusive_usage
 
 NAME = "openai-responses"
 
@@ -28,12 +31,6 @@ _STREAMED = {
 }
 _CALLS = ("function_call", "custom_tool_call")
 _ENDINGS = ("completed", "done", "incomplete", "failed", "cancelled")
-_STOP_REASONS = {
-    "completed": "end_turn",
-    "content_filter": "refusal",
-    "failed": CUT_OFF,
-    "cancelled": CUT_OFF,
-}
 
 _Keys = tuple[object, object]  # An item's id and its output index.
 
@@ -52,7 +49,7 @@ class _Item:
     def write(self, text: str) -> None:
         if self.part is not None and not self.done:
             self.part.write(text)
-            self.pieces.append(text or "")
+            self.pieces.append(text)
 
     def catch_up(self, whole: str) -> None:
         """Publish whatever part of the final text the deltas left out."""
@@ -78,32 +75,33 @@ class ResponsesTranslator(Translator):
         return str(payload.get("type")).startswith("response.")
 
     def feed(self, payload: Json) -> None:
-        subject, _, step = payload.get("type", "").removeprefix("response.").rpartition(".")
+        subject, _, step = string(payload.get("type")).removeprefix("response.").rpartition(".")
         if subject in _STREAMED:
             self._content(subject, step, payload)
         elif subject == "output_item":
-            fields = payload["item"]
-            keys = fields.get("id"), payload.get("output_index")
+            fields = mapping(payload.get("item"))
+            keys = key(fields.get("id")), key(payload.get("output_index"))
             if step == "added":
                 self._add(fields, keys)
             elif step == "done":
-                item = self._find(fields["type"], keys)
+                item = self._find(required(fields, "type"), keys)
                 if item is None or (item.done and item.call_id != fields.get("call_id")):
                     item = self._add(fields, keys)
                 self._complete(item, fields)
         elif subject == "output_text.annotation":
             if (part := self._item_of("message", payload).part) and not part.closed:
-                part.begin().delta({"type": "citations_delta", "citation": payload["annotation"]})
+                citation = mapping(payload.get("annotation"))
+                part.begin().delta({"type": "citations_delta", "citation": citation})
         elif step == "error":
             self.provider_stop, self.error = "failed", payload.get("error") or payload
-        elif not subject and (response := payload.get("response")):
+        elif not subject and (response := mapping(payload.get("response"))):
             self.identify(response)
             self._stored = response.get("store") is True
             if step in _ENDINGS:
                 self._end(response, "completed" if step == "done" else step)
 
     def conclude(self) -> str:
-        reason = _STOP_REASONS.get(self.provider_stop or "", "max_tokens")
+        reason = stop_reason_for(self.provider_stop, unfamiliar="max_tokens")  # It is incomplete.
         return "refusal" if self._refused and reason == "end_turn" else reason
 
     def _content(self, subject: str, step: str, payload: Json) -> None:
@@ -112,7 +110,7 @@ class ResponsesTranslator(Translator):
         if step == "delta":
             if item.done and item.kind not in _CALLS:
                 item = self._add({"type": item.kind}, _keys(payload))
-            item.write(payload["delta"])
+            item.write(required(payload, "delta"))
         elif isinstance(item.part, Call):
             item.catch_up(argument_text(payload.get("arguments")))
         elif not item.mid_part:
@@ -120,19 +118,20 @@ class ResponsesTranslator(Translator):
         item.mid_part = step == "delta"
 
     def _item_of(self, kind: str, payload: Json) -> _Item:
-        return self._find(kind, _keys(payload)) or self._add({"type": kind}, _keys(payload))
+        keys = _keys(payload)
+        return self._find(kind, keys) or self._add({"type": kind}, keys)
 
     def _find(self, kind: str, keys: _Keys) -> _Item | None:
         """Hosts change ids on every event, or repeat an index: go by whichever still fits."""
-        for key in (keys, *keys):
-            item = self._by_key.get(key)
+        for each in (keys, *keys):
+            item = self._by_key.get(each)
             if item and item.kind == kind:
                 return item
         last = self._items[kind][-1] if self._items[kind] else None
         return last if last and not last.done and (keys[1] is None or kind not in _CALLS) else None
 
     def _add(self, fields: Json, keys: _Keys = (None, None)) -> _Item:
-        kind = str(fields["type"])
+        kind = required(fields, "type")
         part: Part | None = None
         if kind in _CALLS:
             part = self.writer.call(fields.get("call_id") or fields.get("id"))
@@ -141,14 +140,14 @@ class ResponsesTranslator(Translator):
         item = _Item(kind, part)
         self._describe(item, fields)
         self._items[kind].append(item)
-        self._by_key |= {key: item for key in (keys, *keys) if key not in (None, (None, None))}
+        self._by_key |= {each: item for each in (keys, *keys) if each not in (None, (None, None))}
         return item
 
     def _describe(self, item: _Item, fields: Json) -> None:
         item.call_id = fields.get("call_id") or item.call_id
         if item.part is None or item.kind == "reasoning":
             return
-        extras = {k: fields[k] for k in ("phase", "namespace", "caller") if fields.get(k)}
+        extras = only(fields, "phase", "namespace", "caller", "async")
         if self._reasoning_kept and fields.get("id"):
             extras["id"] = fields["id"]
         item.part.keep(fields=extras, custom=item.kind == "custom_tool_call")
@@ -173,7 +172,7 @@ class ResponsesTranslator(Translator):
             content = fields.get("content")
             item.catch_up(readable(content))
             if isinstance(content, list):
-                self._refused |= any(each.get("type") == "refusal" for each in content)
+                self._refused |= any(each.get("type") == "refusal" for each in mappings(content))
         else:
             self._complete_reasoning(item, part, fields)
         item.done = True
@@ -186,12 +185,12 @@ class ResponsesTranslator(Translator):
         usable = fields.get("encrypted_content") or content or self._stored
         self._reasoning_kept = bool(usable and fields.get("id"))
         if self._reasoning_kept:
-            given = {key: value for key, value in fields.items() if value and key != "status"}
+            given = only(fields, *without(fields, "status", "created_by"))
             part.keep(item={"summary": [], **given})
             part.begin()
 
     def _end(self, response: Json, step: str) -> None:
-        if usage := response.get("usage"):
+        if usage := mapping(response.get("usage")):
             details = usage.get("input_tokens_details")
             self.writer.usage = inclusive_usage(
                 count(usage, "input_tokens", "prompt_tokens"),
@@ -201,11 +200,13 @@ class ResponsesTranslator(Translator):
                 count(details, "cache_write_tokens"),
             )
         status = response.get("status") if response.get("status") in _ENDINGS else step
-        self.provider_stop = str((response.get("incomplete_details") or {}).get("reason") or status)
+        self.provider_stop = str(
+            mapping(response.get("incomplete_details")).get("reason") or status
+        )
         self.error = response.get("error") or None
         self.ended = True
-        output = response.get("output") or []
-        for kind in dict.fromkeys(fields["type"] for fields in output):
+        output = mappings(response.get("output"))
+        for kind in dict.fromkeys(required(fields, "type") for fields in output):
             self._reconcile(self._items[kind][:], [each for each in output if each["type"] == kind])
 
     def _reconcile(self, seen: list[_Item], final: list[Json]) -> None:
@@ -223,41 +224,4 @@ class ResponsesTranslator(Translator):
 
 
 def _keys(payload: Json) -> _Keys:
-    return payload.get("item_id"), payload.get("output_index")
-
-
-def to_messages(parsed: ParsedStream) -> list[Json]:
-    items: list[Json] = []
-    for blocks, results in exchanges(parsed):
-        said = [item for block in blocks if (item := _item(block, results))]
-        while said and said[-1].get("type") == "reasoning":
-            said.pop()  # Reasoning is rejected without the item that followed it.
-        items += said
-        custom = {item["call_id"] for item in said if item.get("type") == "custom_tool_call"}
-        for id, done in results.items():
-            kind = "custom_tool_call_output" if id in custom else "function_call_output"
-            items.append({"type": kind, "call_id": id, "output": done.result})
-    return items
-
-
-def _item(block: ContentBlock, results: dict[str, Execution]) -> Json | None:
-    own = kept(block, NAME)
-    fields: Json = own.get("fields", {})
-    match block["type"]:
-        case "thinking":
-            return own.get("item")
-        case "text" if not block["text"]:
-            return None
-        case "text" if "id" in fields:
-            content = [{"type": "output_text", "text": block["text"], "annotations": []}]
-            message = {"type": "message", "role": "assistant", "status": "completed"}
-            return {**message, "content": content, **fields}
-        case "text":
-            return {"role": "assistant", "content": block["text"], **fields}
-        case "tool_use":
-            call = results[block["id"]].call
-            fields = {"call_id": call.id, "name": call.name, **fields}
-            if own.get("custom"):
-                return {"type": "custom_tool_call", "input": call.input.get("input", ""), **fields}
-            return {"type": "function_call", "arguments": call.arguments, **fields}
-    return without(block, PROVIDER) if own and not own.get("orphan") else None
+    return key(payload.get("item_id")), key(payload.get("output_index"))

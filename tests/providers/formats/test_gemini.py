@@ -2,10 +2,12 @@ import json
 import random
 
 import pytest
+from google import genai
 from google.genai import types
 
 from essessey_sync import Usage
-from essessey_sync.providers import relay
+from essessey_sync.dialects import to_ui_message
+from essessey_sync.providers import relay, run_tools, to_messages
 from tests.providers.hosts import Trip, candidate, sse, trip
 
 STOP = candidate(finish="STOP")
@@ -101,6 +103,8 @@ def test_a_body_torn_after_a_stop_is_cut_off():
     ("last", "stop_reason"),
     [
         (candidate(finish="MAX_TOKENS"), "max_tokens"),
+        (candidate(finish="CONTINUATION"), "max_tokens"),
+        (candidate(finish="SOMETHING_NEW"), None),
         (candidate(finish="RECITATION"), "refusal"),
         ({"promptFeedback": {"blockReason": "OTHER"}}, "refusal"),
         (candidate(finish="MALFORMED_FUNCTION_CALL"), None),
@@ -122,3 +126,61 @@ def test_the_sdks_snake_case_dumps_and_the_unframed_array_are_read():
         got = Trip(upstream)
         assert (got.turn.thinking, got.turn.text, got.turn.usage) == ("Hm", "A", Usage(5, 2, 4))
         assert got.round.provider_stop == "STOP"
+
+
+def test_grounding_and_citations_become_sources():
+    chunks = [
+        {"web": {"uri": "https://u", "title": "T"}},
+        {"retrievedContext": {"title": "Manual"}},
+    ]
+    cited = {"citationSources": [{"uri": "https://v"}]}
+    frame = candidate({"text": "A"}, groundingMetadata={"groundingChunks": chunks})
+    turn = trip(frame, frame, candidate(finish="STOP", citationMetadata=cited)).turn
+    sources = [part["sourceId"] for part in to_ui_message(turn)["parts"] if "sourceId" in part]
+    assert sources == ["https://u", "Manual", "https://v"]
+
+
+def test_an_image_from_the_sdk_goes_out_in_pieces(sdks):
+    image = {"mimeType": "image/png", "data": "/+8A" * 50_000}
+    body = sse(candidate({"partMetadata": {"a": 1}, "inlineData": image}, finish="STOP"))
+    got = Trip(sdks.stream("gemini", body))
+    assert [(b["type"], b["data"]) for b in got.turn.blocks] == [("inlineData", image["data"])]
+    assert max(len(event.data) for event in got.events) < 65536
+
+
+def automatic_turn(pub, host, *last_parts, **options):
+    """The SDK itself runs `charge` twice, and it fails the second time. Returns each run."""
+    charged = []
+
+    def charge(amount: int) -> str:
+        charged.append(amount)
+        if amount == 2:
+            raise ValueError("private")
+        return "paid"
+
+    calls = [[{"functionCall": {"name": "charge", "args": {"amount": n}}}] for n in (1, 2)]
+    usage = {"usageMetadata": {"promptTokenCount": 3, "candidatesTokenCount": 5}}
+    for number, parts in enumerate([*calls, last_parts]):
+        host.play(sse(candidate(*parts, finish="STOP") | usage | {"responseId": f"r{number}"}))
+    client = genai.Client(api_key="k", vertexai=False, http_options={"base_url": host.url})
+    config = {"tools": [charge], "automatic_function_calling": options}
+    stream = client.models.generate_content_stream(model="m", contents="Hi", config=config)
+    run_tools(pub, relay(pub, stream), {"charge": charge})
+    return charged
+
+
+@pytest.mark.parametrize("ignore", [False, True], ids=["history", "no history"])
+def test_calls_that_the_sdk_ran_are_rounds_of_their_own_and_do_not_run_again(pub, host, ignore):
+    assert automatic_turn(pub, host, {"text": "Done."}, ignore_call_history=ignore) == [1, 2]
+    turn = pub.snapshot()
+    assert (turn.stop_reason, turn.usage) == ("end_turn", Usage(9, 15))
+    roles = [content["role"] for content in to_messages(turn, "gemini")]
+    assert roles == ["model", "user", "model", "user", "model"]
+    assert "private" not in json.dumps(turn.to_dict())
+    if not ignore:
+        assert turn.executions[0].result == "paid" and turn.executions[1].is_error
+
+
+def test_a_call_past_the_sdks_limit_is_left_to_run_tools(pub, host):
+    third = {"functionCall": {"name": "charge", "args": {"amount": 3}}}
+    assert automatic_turn(pub, host, third, maximum_remote_calls=3) == [1, 2, 3]

@@ -1,6 +1,7 @@
 import pytest
 
 from essessey_sync import Usage, reassemble
+from essessey_sync.providers import to_messages
 from essessey_sync.sse import frame
 from tests.providers.hosts import DONE, GARBAGE, Trip, message, text_block, trip
 from tests.support.turns import published, rich_turn
@@ -79,6 +80,44 @@ def test_a_call_that_comes_whole_in_the_start_is_published():
     start["message"] |= {"content": [block], "stop_reason": "tool_use"}
     got = trip(start, stop)
     assert (got.calls, got.runnable) == ([("f", {"n": 1})], ["f"])
+
+
+def test_an_incomplete_call_is_not_run():
+    events = message(tool("tool_use", "{}"), stop="tool_use")
+    events[-3]["incomplete"] = True
+    assert trip(*events).runnable == []
+
+
+def test_after_a_fallback_only_the_new_models_calls_run():
+    old, new = ([{"type": "tool_use", "id": name, "name": name}] for name in ("old", "new"))
+    fallback = [{"type": "fallback", "from": {"model": "m"}, "to": {"model": "n"}}]
+    got = trip(*message(old, fallback, new, stop="tool_use"))
+    assert (got.runnable, got.round.model) == (["new"], "n")
+    got = trip(*message(old, fallback, text_block("No need.")))
+    assert (got.runnable, got.turn.stop_reason) == ([], "end_turn")
+
+
+def test_a_call_that_is_sent_twice_runs_once():
+    once = tool("tool_use", '{"n": 1}')
+    got = trip(*message(once, once, tool("tool_use", '{"n": 2}'), stop="tool_use"))
+    assert got.calls == [("f", {"n": 1}), ("f", {"n": 2})]
+
+
+def test_usage_counts_every_iteration():
+    events = message(text_block("A"))
+    events[-2]["usage"]["iterations"] = [
+        {"type": "compaction", "input_tokens": 900, "output_tokens": 40},
+        {"type": "message", "input_tokens": 3, "output_tokens": 5, "cache_read_input_tokens": 2},
+    ]
+    assert trip(*events).turn.usage == Usage(903, 45, 2)
+
+
+def test_the_container_is_saved_as_a_block_that_is_not_sent_back():
+    events = message(text_block("A"))
+    events[-2]["delta"]["container"] = {"id": "box"}
+    turn = trip(*events).turn
+    assert (turn.blocks[-1]["type"], turn.blocks[-1]["id"]) == ("container", "box")
+    assert to_messages(turn, "anthropic")[0]["content"] == [{"type": "text", "text": "A"}]
 
 
 def test_our_own_wire_can_be_relayed():
