@@ -38,7 +38,7 @@ def relay(
         try:
             return _pull(pub, upstream, attempt)
         except UpstreamError as failure:
-            if attempt.ran_tools:  # The fallback would start afresh, and run them again.
+            if attempt.ran_tools():  # The fallback would start afresh, and run them again.
                 raise
             logger.warning("%s Trying a fallback.", failure)
             upstream = fallback
@@ -58,9 +58,11 @@ class Attempt:
         self._reader: RoundReader | AgentReader = RoundReader(pub, format)
         self._begun = self._fed = False
 
-    @property
     def ran_tools(self) -> bool:
-        return isinstance(self._reader, AgentReader) and self._reader.ran_tools
+        """Whether the upstream may have run a tool itself, as agents and Gemini's SDK do."""
+        if isinstance(self._reader, AgentReader):
+            return self._reader.ran_tools
+        return any(self._pub.has_tool_result(call.id) for call in self._reader.round().tool_calls)
 
     def begin(self) -> None:
         if not self._begun:

@@ -1,18 +1,17 @@
 """One round: translate what is pushed, and say truthfully how it ended. It does no I/O."""
 
 import logging
-import traceback
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 
 from essessey_sync.errors import EventTooLarge, UnsupportedFormat, UpstreamError
 from essessey_sync.message import wire
-from essessey_sync.message.outbox import Outbox
 from essessey_sync.message.parsed import ParsedStream
 from essessey_sync.message.publisher import Publisher
 from essessey_sync.providers.body import BodyParser
 from essessey_sync.providers.failures import CUT_SHORT, FINISHED_RESPONSE, NotAStream, reported
+from essessey_sync.providers.fields import MalformedFrame
 from essessey_sync.providers.formats import FORMATS, detect_format, format_named
 from essessey_sync.providers.payloads import KEEP_ALIVES, Signal, from_frame, from_object
 from essessey_sync.providers.round_writer import RoundWriter
@@ -88,10 +87,7 @@ class RoundReader:
             raise UpstreamError("The provider's stream ended before its first chunk.")
         if not translator.finished(done=self._done, torn=self._skipped > skipped_before_end):
             raise UpstreamError(CUT_SHORT)
-        try:
-            stop_reason = translator.conclude()
-        except Exception as failure:
-            self._raise_for(failure)
+        stop_reason = translator.conclude()
         if stop_reason == wire.CUT_OFF:
             raise reported({"type": translator.provider_stop})
         if self._skipped:  # So that no reader, and no saved message, takes the answer for whole.
@@ -131,20 +127,13 @@ class RoundReader:
         if translator := self._translator or self._detect(payload):
             try:
                 translator.feed(payload)
-            except Exception as failure:
-                self._raise_for(failure)
+            except MalformedFrame:
+                self._skip()
             if translator.error is not None:
                 raise reported(translator.error)
             self._ended = translator.ended
         if "error" in payload or "message" in payload:
             _raise_if_error(payload)
-
-    def _raise_for(self, failure: Exception) -> NoReturn:
-        """A translator raised, and may have left a chunk half published. So the round fails."""
-        self._pub.start()  # Raises if it is the turn that is at fault: it has ended.
-        if isinstance(failure, UnsupportedFormat | UpstreamError) or _is_from_sink(failure):
-            raise failure
-        raise UpstreamError(f"A chunk could not be read as {self.writer.format!r}.") from failure
 
     def _detect(self, payload: Json) -> Translator | None:
         name = detect_format(payload)
@@ -177,8 +166,3 @@ class RoundReader:
 def _raise_if_error(payload: Json) -> None:
     if payload.get("error") or "error" in (payload.get("type"), payload.get("object")):
         raise reported(payload.get("error") or payload)
-
-
-def _is_from_sink(failure: Exception) -> bool:
-    frames = traceback.walk_tb(failure.__traceback__)
-    return any(frame.f_code is Outbox.send.__code__ for frame, _ in frames)

@@ -254,10 +254,10 @@ def test_a_fallback_replaces_what_the_failed_model_said(run):
     assert (turn.text, turn.status, turn.tool_calls) == ("Hello", "completed", [])
 
 
-def test_a_failure_beside_a_parallel_model_costs_that_model_nothing(run):
+def test_only_the_failed_one_of_two_parallel_models_is_retracted(run):
     began, replaced = threading.Barrier(2, timeout=20), threading.Barrier(2, timeout=20)
     steady = Scripted(answers=[[began.wait, "One ", began.wait, replaced.wait, "two."]])
-    failing = Scripted(answers=[[began.wait, began.wait, lambda: 1 / 0]])
+    failing = Scripted(answers=[[began.wait, "Wrong", began.wait, lambda: 1 / 0]])
     fallback = Scripted(answers=[["Other.", replaced.wait]])
     both = RunnableParallel(a=steady, b=failing.with_fallbacks([fallback]))
     assert run(both, input="Hi").text == "One two.Other."

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
+from unittest.mock import Mock
 
 import anthropic
 import httpx
@@ -26,6 +27,7 @@ from essessey_sync import (
     reassemble,
 )
 from essessey_sync.providers import FORMATS, NotAStream, detect_format, relay, to_messages
+from essessey_sync.providers.formats.chat import ChatTranslator
 from essessey_sync.providers.relaying import Attempt
 from tests.providers.hosts import (
     DONE,
@@ -287,11 +289,17 @@ def test_a_frame_that_does_not_parse_is_logged_and_skipped(format, bad, caplog):
     assert "Skipped" in caplog.text and "SECRET" not in caplog.text
 
 
-def test_a_chunk_that_the_translator_cannot_follow_fails_the_round_with_the_cause():
-    got = trip(CHAT[0], {"choices": [{"delta": 5}]}, *CHAT[1:])
-    assert (got.turn.text, got.turn.status, got.round.skipped) == ("Hel", "failed", 0)
-    assert "could not be read as 'openai-chat'" in str(got.failure)
-    assert isinstance(got.failure.__cause__, TypeError | AttributeError)
+def test_a_frame_of_the_wrong_shape_is_skipped():
+    got = trip(CHAT[0], {"choices": [{"delta": 5}]}, chunk(content=5), *CHAT[1:])
+    assert (got.turn.text, got.round.skipped) == ("Hello", 2)
+
+
+@pytest.mark.parametrize("bug", [KeyError, TypeError, AttributeError])
+def test_a_translators_own_bug_is_not_taken_for_a_bad_frame(pub, monkeypatch, bug):
+    monkeypatch.setattr(ChatTranslator, "feed", Mock(side_effect=bug))
+    with pub, pytest.raises(bug):
+        relay(pub, CHAT)
+    assert pub.snapshot().status == "failed"
 
 
 @pytest.mark.parametrize("depth", [70, 500, 990, 100_000])

@@ -5,14 +5,15 @@ from typing import Any
 from essessey_sync.errors import UpstreamError
 from essessey_sync.message.parsed import Usage
 from essessey_sync.message.publisher import Publisher
+from essessey_sync.message.wire import CUT_OFF
 from essessey_sync.providers.agents.pydantic_ai_parts import ResponseParts, is_private
 from essessey_sync.providers.agents.reader import AgentReader
 from essessey_sync.providers.failures import CUT_SHORT, reported
+from essessey_sync.providers.finish_reasons import stop_reason_for
 from essessey_sync.providers.round_writer import RoundWriter
 from essessey_sync.providers.tools import TOOL_FAILED
 from essessey_sync.providers.translator import inclusive_usage
 
-_STOP_REASONS = {"length": "max_tokens", "content_filter": "refusal"}
 _REDACTED = "The result is not shown."
 _NOT_RUN = "The tool was not run."
 
@@ -54,9 +55,10 @@ class PydanticAIReader(AgentReader):
         if self._result is None or _is_cut_off(self._result.response):
             raise UpstreamError(CUT_SHORT)
         response = self._result.response
-        if response.finish_reason == "error":
+        stop_reason = stop_reason_for(response.finish_reason)
+        if stop_reason == CUT_OFF:
             raise reported({"type": response.finish_reason})
-        self._finish_response(_STOP_REASONS.get(response.finish_reason, "end_turn"))
+        self._finish_response(stop_reason)
         self.about = {
             "model": response.model_name or "",
             "provider_id": response.provider_response_id or "",
