@@ -15,7 +15,7 @@ _BY_STOP_REASON = {
     CUT_OFF: """error abort cancelled network_error insufficient_system_resource other image_other
         no_image malformed_function_call too_many_tool_calls missing_thought_signature""",
 }
-STOP_REASONS = {name: ours for ours, names in _BY_STOP_REASON.items() for name in names.split()}
+_STOP_REASONS = {name: ours for ours, names in _BY_STOP_REASON.items() for name in names.split()}
 """By the provider's reason, in lower case. Any other is judged by its words."""
 
 # The first that matches wins: `function_call_filter: MALFORMED_FUNCTION_CALL` is a failure.
@@ -35,7 +35,7 @@ def stop_reason_for(reason: str | None, unfamiliar: str = "end_turn") -> str:
     """Return one of our stop reasons, or `"error"` if the provider's says that it failed."""
     reason = (reason or "").lower()
     by_words = (ours for ours, words in _WORDS.items() if words.search(reason[:200]))
-    return STOP_REASONS.get(reason) or next(by_words, unfamiliar)
+    return _STOP_REASONS.get(reason) or next(by_words, unfamiliar)
 
 
 def is_normal(reason: str | None) -> bool:

@@ -75,11 +75,9 @@ class History:
             yield Exchange(said, results, refused)
 
     def kept(self, block: ContentBlock) -> Json:
-        """Return what the block keeps for this request: nothing, if another provider made it."""
+        """Return what the block keeps for this format: nothing, if another one made it."""
         data = block.get(PROVIDER)
         if not isinstance(data, dict) or data.get("format") != self._format:
-            return {}
-        if self.model and family(str(data.get("model", self.model))) != family(self.model):
             return {}
         return {k: v for k, v in data.items() if isinstance(v, _KEPT_TYPES.get(k, object))}
 
@@ -103,11 +101,6 @@ class History:
             return ToolCall(id, name, call.arguments, call.input)
         wrapped = {"invalid_json": call.arguments}
         return ToolCall(id, name, encode(wrapped).decode(), wrapped)
-
-
-def family(model: str) -> str:
-    """Return a model's first word, which an alias shares with the name that the host reports."""
-    return re.split("[^a-z]", model.lower().rpartition("/")[2], maxsplit=1)[0]
 
 
 def append_merged(messages: list[Json], role: str, field: str, items: list[Any]) -> None:

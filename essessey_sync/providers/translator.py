@@ -12,8 +12,8 @@ from essessey_sync.providers.round_writer import RoundWriter
 class Translator(ABC):
     """Turns one format's payloads into calls on a `RoundWriter`.
 
-    `feed` raises `MalformedFrame` for a payload that does not fit the format. Any other exception
-    is the publisher's, the sink's or a bug of ours, and says nothing about the provider.
+    `feed` raises `MalformedFrame` for a payload that does not fit the format, and can then take
+    the next. Any other exception is the publisher's, the sink's or a bug of ours.
     """
 
     id_field: ClassVar[str] = "id"

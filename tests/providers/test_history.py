@@ -3,10 +3,12 @@
 import json
 import re
 
+import litellm
 import pytest
 
 from essessey_sync import InMemorySink, Publisher, TurnCancelled, UnsupportedFormat, reassemble
 from essessey_sync.providers import FORMATS, relay, run_tools, to_messages
+from essessey_sync.providers.fields import without
 from essessey_sync.providers.history import NO_ANSWER
 from tests.providers.hosts import (
     QUESTION,
@@ -39,7 +41,7 @@ def item_done(**item):
     return response_event("output_item.done", item=item, output_index=item["id"])
 
 
-THINKING = [{"type": "thinking"}, {"type": "thinking_delta", "thinking": "Hm"}]
+THINKING = [{"type": "thinking", "thinking": ""}, {"type": "thinking_delta", "thinking": "Hm"}]
 SIGNED = [*THINKING, {"type": "signature_delta", "signature": SIGNATURE}]
 REASONING = {"type": "reasoning", "id": "rs", "summary": [{"type": "summary_text", "text": "Hm"}]}
 FUNCTION = {"type": "function_call", "id": "fc", "call_id": "a", "name": "f", "arguments": "{}"}
@@ -327,6 +329,11 @@ def test_deepseek_gets_its_reasoning_back_even_if_empty_or_without_a_call():
     assert checked(Trip([frame]).turn, "openai-chat")[0]["reasoning_content"] == "Hm"
 
 
+def test_private_fields_of_unknown_origin_go_to_no_named_model():
+    frames = [without(frame, "model") for frame in SIGNED_CALLS["openai-chat"]]
+    assert SIGNATURE not in json.dumps(checked(tool_turn(frames), "openai-chat", "other"))
+
+
 def test_a_chat_hosts_private_fields_go_only_to_its_family_of_models():
     frames = [chunk(reasoning_content="Hm"), *SIGNED_CALLS["openai-chat"]]
     turn = tool_turn([frame | {"model": "moonshotai/kimi-k2-0905"} for frame in frames])
@@ -351,6 +358,24 @@ def test_litellms_thinking_blocks_go_back_joined_and_signed(last):
     signed = {"type": "thinking", "thinking": "Hm", "signature": SIGNATURE}
     assert checked(turn, "openai-chat")[0]["thinking_blocks"] == [signed, redacted]
     assert turn.thinking == "Hm"
+
+
+@pytest.mark.filterwarnings("ignore:.*ReadOnly")  # Pydantic's, about LiteLLM's own types.
+def test_claudes_signed_thinking_reaches_it_again_through_litellm(pub, host):
+    litellm.telemetry = False
+    host.play(sse(*SIGNED_CALLS["anthropic"]), sse(*message(text_block("Done."))))
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+    options = {"api_base": host.url, "api_key": "k", "stream": True, "tools": tools}
+    for _ in range(2):
+        so_far = QUESTION + to_messages(pub.snapshot(), "openai-chat")
+        stream = litellm.completion("anthropic/m", so_far, **options)
+        run_tools(pub, relay(pub, stream), {"f": lambda: "ok"})
+    assert host.requests[1]["messages"][1] == NEXT_REQUESTS["anthropic"][0]
+    kinds = [block["type"] for block in pub.snapshot().blocks]
+    assert (kinds, pub.snapshot().thinking) == (
+        ["thinking", "tool_use", "tool_result", "text"],
+        "Hm",
+    )
 
 
 def test_thinking_between_tags_goes_back_in_them_only_with_calls():

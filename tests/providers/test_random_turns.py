@@ -85,12 +85,12 @@ def test_a_field_of_the_wrong_kind_raises_nothing_but_malformed_frame(format):
         container[key] = rng.choice([None, 7, True, "x", [], [7], [{}], {}, {"x": [7]}])
         pub = Publisher(InMemorySink())
         translator = format_named(format).translator(RoundWriter(pub, format))
-        try:
-            for frame in frames:
+        for frame in frames:
+            try:
                 translator.feed(frame)
-        except MalformedFrame:
-            refused += 1
-            continue
+            except MalformedFrame:
+                refused += 1
+                translator.writer.lose_frame()
         if (stop_reason := translator.conclude()) != "error":
             translator.writer.finish(stop_reason)
         for target in FORMATS:

@@ -3,7 +3,6 @@
 import json
 
 from essessey_sync.providers.fields import Json, key, mapping, mappings, only, string
-from essessey_sync.providers.finish_reasons import STOP_REASONS as STOP_REASONS
 from essessey_sync.providers.finish_reasons import is_normal, stop_reason_for
 from essessey_sync.providers.formats.chat_calls import CallRouter
 from essessey_sync.providers.formats.chat_extras import Extras

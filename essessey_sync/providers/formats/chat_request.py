@@ -6,7 +6,7 @@ from essessey_sync.message.parsed import ContentBlock, Execution, ToolCall
 from essessey_sync.providers.fields import Json, only
 from essessey_sync.providers.formats.chat import CALL_SIGNATURES
 from essessey_sync.providers.formats.chat_reasoning import SENT_BACK
-from essessey_sync.providers.history import NO_ANSWER, Exchange, History, family, lacks_answer
+from essessey_sync.providers.history import NO_ANSWER, Exchange, History, lacks_answer
 
 _IDS = re.compile(r"[!-~]{1,40}")
 _MISTRAL_IDS = re.compile(r"[a-zA-Z0-9]{9}")
@@ -22,7 +22,7 @@ def to_messages(history: History) -> list[Json]:
             continue
         if not messages or messages[-1]["role"] != "assistant":  # Roles alternate.
             messages.append(dict(blank))
-        _add_round(messages[-1], [(block, history.kept(block)) for block in blocks], results)
+        _add_round(messages[-1], [(block, _kept(history, block)) for block in blocks], results)
         messages += (
             {"role": "tool", "tool_call_id": done.call.id, "content": done.result}
             for done in results.values()
@@ -32,16 +32,28 @@ def to_messages(history: History) -> list[Json]:
     return messages
 
 
+def _kept(history: History, block: ContentBlock) -> Json:
+    """A host's private fields go only to the family of models that is known to have sent them."""
+    own = history.kept(block)
+    foreign = history.model and _family(own.get("model", "")) != _family(history.model)
+    return {} if foreign else own
+
+
+def _family(model: str) -> str:
+    """Return a model's first word, which an alias shares with the name that the host reports."""
+    return re.split("[^a-z]", model.lower().rpartition("/")[2], maxsplit=1)[0]
+
+
 def _fields(history: History, rounds: list[Exchange]) -> list[str]:
     """Return the reasoning fields that every message of the model's must have, even if empty.
 
     The hosts that use one require it back in a turn with tools, and DeepSeek in any turn.
     """
-    if family(history.model) == "deepseek":
+    if _family(history.model) == "deepseek":
         return ["reasoning_content"]
-    kept = [history.kept(block) for each in rounds for block in each.blocks]
+    kept = [_kept(history, block) for each in rounds for block in each.blocks]
     uses_tools = any(each.results for each in rounds)
-    wanted = (own for own in kept if uses_tools or family(own.get("model", "")) == "deepseek")
+    wanted = (own for own in kept if uses_tools or _family(own.get("model", "")) == "deepseek")
     return sorted({own.get("field", "") for own in wanted}.intersection(SENT_BACK))
 
 

@@ -17,7 +17,7 @@ from essessey_sync.providers.translator import Translator, argument_text, count,
 NAME = "gemini"
 
 _SOURCES = {"groundingMetadata": "grounding_metadata", "citationMetadata": "citation_metadata"}
-_RAN_UNSEEN = "The SDK ran the tool itself, and did not keep its result."
+_RAN_UNSEEN = "The SDK ran the tool itself, and did not report its result."
 _RAN_AND_FAILED = "The SDK ran the tool itself, and it failed."  # Its own text is the exception's.
 
 
@@ -43,7 +43,8 @@ class GeminiTranslator(Translator):
     def feed(self, payload: Json) -> None:
         payload = _fields(payload)
         self.identify(payload)
-        self._follow_sdk(payload)
+        if payload.get("candidates"):
+            self._follow_sdk(payload)
         self._usage(_fields(payload.get("usageMetadata")))
         if reason := _reason(_fields(payload.get("promptFeedback")).get("blockReason")):
             self.provider_stop, self._blocked = reason, True
@@ -69,8 +70,8 @@ class GeminiTranslator(Translator):
             self._history_length = len(history)
             parts = map(_fields, mappings(history[-1].get("parts")))
             self._answer_calls([_fields(part.get("functionResponse")) for part in parts])
-        elif earlier_id and self._response_id not in (None, earlier_id) and self.provider_stop:
-            self._answer_calls([])  # The SDK was told to keep no history.
+        elif self.provider_stop and earlier_id and self._response_id not in (None, earlier_id):
+            self._answer_calls([])  # A chat of the SDK's, for one, puts no history in its chunks.
 
     def _answer_calls(self, responses: list[Json]) -> None:
         if not self.writer.calls:

@@ -148,7 +148,7 @@ def test_an_image_from_the_sdk_goes_out_in_pieces(sdks):
     assert max(len(event.data) for event in got.events) < 65536
 
 
-def automatic_turn(pub, host, *last_parts, **options):
+def automatic_turn(pub, host, *last_parts, chat=False, **options):
     """The SDK itself runs `charge` twice, and it fails the second time. Returns each run."""
     charged = []
 
@@ -164,20 +164,23 @@ def automatic_turn(pub, host, *last_parts, **options):
         host.play(sse(candidate(*parts, finish="STOP") | usage | {"responseId": f"r{number}"}))
     client = genai.Client(api_key="k", vertexai=False, http_options={"base_url": host.url})
     config = {"tools": [charge], "automatic_function_calling": options}
-    stream = client.models.generate_content_stream(model="m", contents="Hi", config=config)
+    if chat:
+        stream = client.chats.create(model="m", config=config).send_message_stream("Hi")
+    else:
+        stream = client.models.generate_content_stream(model="m", contents="Hi", config=config)
     run_tools(pub, relay(pub, stream), {"charge": charge})
     return charged
 
 
-@pytest.mark.parametrize("ignore", [False, True], ids=["history", "no history"])
-def test_calls_that_the_sdk_ran_are_rounds_of_their_own_and_do_not_run_again(pub, host, ignore):
-    assert automatic_turn(pub, host, {"text": "Done."}, ignore_call_history=ignore) == [1, 2]
+@pytest.mark.parametrize("options", [{}, {"ignore_call_history": True}, {"chat": True}], ids=str)
+def test_calls_that_the_sdk_ran_are_rounds_of_their_own_and_do_not_run_again(pub, host, options):
+    assert automatic_turn(pub, host, {"text": "Done."}, **options) == [1, 2]
     turn = pub.snapshot()
     assert (turn.stop_reason, turn.usage) == ("end_turn", Usage(9, 15))
     roles = [content["role"] for content in to_messages(turn, "gemini")]
     assert roles == ["model", "user", "model", "user", "model"]
     assert "private" not in json.dumps(turn.to_dict())
-    if not ignore:
+    if not options:
         assert turn.executions[0].result == "paid" and turn.executions[1].is_error
 
 
