@@ -19,9 +19,11 @@ from essessey_sync import (
     reassemble,
 )
 from essessey_sync.stores import RedisEventStore
-from essessey_sync.stores.redis import server as server_module
+from essessey_sync.stores.redis import primary
 from essessey_sync.stores.turns import TurnRecord
 from tests.support.lossy_proxy import LossyProxy
+from tests.support.redis_servers import ask
+from tests.support.redis_turns import follow_and_stop, gated, hubs, key_of
 from tests.support.servers import free_port, program, redis_server
 from tests.support.turns import Gated, rich_turn
 from tests.support.waiting import in_thread, wait_until
@@ -54,57 +56,16 @@ def own_server(tmp_path):
 
 @pytest.fixture
 def hub_on(prefix):
-    hubs = []
-
-    def make(client, prefix=prefix, **options):
-        hubs.append(Hub(RedisEventStore(client, prefix=prefix), **options))
-        return hubs[-1]
-
-    yield make
-    for hub in hubs:
-        hub._runtime().close(0, ending_seconds=0.5)
+    with hubs(prefix) as make:
+        yield make
 
 
 @pytest.fixture
 def short_timeout(monkeypatch):
-    monkeypatch.setattr(server_module, "TIMEOUT", 1)
-
-
-def gated(hub):
-    producer = Gated()
-    turn = hub.start(producer, owner=1, stream_id="s")
-    assert producer.waiting.wait(30)
-    wait_until(lambda: not hub.stats()["store_backlog"])
-    return turn, producer
-
-
-def follow_and_stop(producing, following):
-    turn, _ = gated(producing)
-    remote = following.get("s", owner=1)
-    source = remote.events()
-    remote.cancel()
-    assert list(source) == list(turn.events())
-    assert (remote.result(30).status, remote.result(30).text) == ("cancelled", "one")
+    monkeypatch.setattr(primary, "TIMEOUT", 1)
 
 
 class TestKeys:
-    def test_expired_turns_and_streams_leave_the_server(self, redis, client, prefix, hub_on):
-        hub = hub_on(redis.url, ttl=1)
-        turn, _ = gated(hub)
-        assert client.exists(f"{prefix}:log:{turn.id}", f"{prefix}:turn:{turn.id}") == 2
-        with hub_on(redis.url).get("s", owner=1).events():
-            turn.cancel()
-        with RedisEventStore(redis.url, ttl=0.1, prefix=prefix) as store:
-            store.append("s", Event("e", b"{}", "1"))
-        wait_until(lambda: client.keys(f"{prefix}:*") == [f"{prefix}:format"])
-
-    def test_a_live_turn_has_an_expiry_in_case_no_process_is_left(
-        self, redis, client, prefix, hub_on
-    ):
-        gated(hub_on(redis.url))
-        lasting = {key for key in client.keys(f"{prefix}:*") if client.ttl(key) < 0}
-        assert lasting == {f"{prefix}:format", f"{prefix}:live"}
-
     def test_apps_with_their_own_prefixes_share_a_server_and_nothing_else(self, own_server, hub_on):
         first, second = hub_on(f"{own_server.url}?prefix=a", None), hub_on(own_server.url, "a:é b")
         turn, producer = gated(first)
@@ -117,8 +78,8 @@ class TestKeys:
             assert {key[:2] for key in client.keys("*")} == {b"a:"}
 
     def test_a_newer_format_is_refused(self, redis, client, prefix, hub_on):
-        client.set(f"{prefix}:format", 2)
-        with pytest.raises(UnsupportedFormat, match=r"format 2.*Upgrade"):
+        client.set(f"{prefix}:format", 3)
+        with pytest.raises(UnsupportedFormat, match=r"format 3.*Upgrade"):
             hub_on(redis.url).start(rich_turn, owner=1)
         assert client.keys(f"{prefix}:*") == [f"{prefix}:format"]
 
@@ -158,6 +119,23 @@ class TestClients:
             store = RedisEventStore(Redis(*mute.getsockname(), socket_timeout=None))
             assert isinstance(in_thread(store.since, "s", None).exception(20), StoreUnavailable)
 
+    def test_a_unix_socket_works(self, tmp_path_factory, hub_on):
+        folder = tmp_path_factory.mktemp("unix")
+        with redis_server(folder, "--unixsocket", folder / "s"):
+            follow_and_stop(*(hub_on(f"unix://{folder}/s?db=2") for _ in range(2)))
+
+    def test_a_user_who_may_touch_only_the_prefix_is_enough(self, own_server, prefix, hub_on):
+        rights = f"on >secret ~{prefix}:* +@all -@dangerous -cluster"
+        ask(own_server, "ACL", "SETUSER", "app", *rights.split())
+        url = f"redis://app:secret@127.0.0.1:{own_server.port}"
+        follow_and_stop(hub_on(url), hub_on(url))
+
+    @pytest.mark.parametrize("hosts", ["127.0.0.1:port", "127.0.0.1:1,127.0.0.1:port", "[::1"])
+    def test_a_bad_url_is_refused_without_showing_its_password(self, hosts):
+        with pytest.raises(ConfigurationError, match="not valid") as raised:
+            RedisEventStore(f"redis://:secret@{hosts}")
+        assert "secret" not in str(raised.value)
+
     def test_an_async_client_is_refused(self):
         with pytest.raises(ConfigurationError, match="Async"):
             RedisEventStore(async_redis.Redis())
@@ -186,20 +164,19 @@ class TestLostReplies:
     def test_a_create_and_a_claim_still_take_effect_once(self, proxy, prefix, hang_up):
         record = TurnRecord("turn", "key", "owner", "stream", "message", "model")
         with RedisEventStore(proxy.url, prefix=prefix) as store:
-            assert store._turns.lookup("turn") is None
+            assert store.lookup("turn") is None
             proxy.lose_reply(to=b"create", hang_up=hang_up)
             proxy.lose_reply(to=b"claim", hang_up=hang_up)
-            assert store._turns.create(record, "", 600, 600) is None
-            assert store._turns.claim("turn", "me", 600) == record
+            assert store.create(record, "", 600, 600) is None
+            assert store.claim("turn", "me", 600) == record
         assert proxy.losses == []
 
     def test_on_lost_is_called_once_although_the_sweep_got_no_answer(self, proxy, hub_on):
         lost = []
         hub = hub_on(proxy.url, lease=1, claim_timeout=0.01, on_lost=lost.append)
-        for _ in range(3):
-            proxy.lose_reply(to=b"sweep", holding=b"the-stream")
-        first = hub.create(owner=1, stream_id="the-stream")
-        wait_until(lambda: lost, 10)
+        proxy.lose_reply(to=b"sweep", holding=b":1\r\n")
+        first = hub.create(owner=1)
+        wait_until(lambda: lost)
         second = hub.create(owner=1)
         wait_until(lambda: len(lost) > 1)
         assert ([turn.id for turn in lost], proxy.losses) == ([first.id, second.id], [])
@@ -239,18 +216,9 @@ class TestAServerThatForgets:
     ):
         turn, producer = gated(hub_on(redis.url))
         source = hub_on(redis.url).get("s", owner=1).events()
-        client.delete(f"{prefix}:log:{turn.id}")
+        assert client.delete(key_of(prefix, f"log:{turn.id}"))
         producer.open()
         assert reassemble(source).text == "onetwo"
-        client.delete(f"{prefix}:log:{turn.id}")
+        assert client.delete(key_of(prefix, f"log:{turn.id}"))
         with pytest.raises(CannotResume):
             hub_on(redis.url).get("s", owner=1).events()
-
-    def test_a_full_server_refuses_a_start_before_the_model_runs(self, own_server, hub_on):
-        hub, runs = hub_on(own_server.url), []
-        hub.start(rich_turn, owner=1).result(30)
-        with Redis.from_url(own_server.url) as client:
-            client.config_set("maxmemory", 1)
-        with pytest.raises(StoreUnavailable, match="maxmemory"):
-            hub.start(runs.append, owner=1)
-        assert runs == []

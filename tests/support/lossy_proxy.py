@@ -12,7 +12,7 @@ class LossyProxy:
     """Stands before a server that answers each request before the next one comes."""
 
     def __init__(self, server):
-        self._upstream = "127.0.0.1", server.port
+        self.point_at(server)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self.url = f"redis://127.0.0.1:{self.port}"
@@ -22,6 +22,10 @@ class LossyProxy:
         self.losses = []  # Those that are still to come.
         self._lock = threading.Lock()
         self._closed = False
+
+    def point_at(self, server):
+        """Send new connections to another server, as a changed DNS record would."""
+        self._upstream = "127.0.0.1", server.port
 
     def lose_reply(self, *, to=b"", holding=b"", hang_up=True):
         """Lose the next reply that matches, after the server has done the work."""

@@ -1,1 +1,1 @@
-"""The store for many hosts. docs/stores.md describes its layout."""
+"""The store for many hosts. docs/redis.md describes its layout."""
