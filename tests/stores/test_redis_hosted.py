@@ -19,7 +19,7 @@ from tests.support.redis_servers import (
     is_primary,
     wait_for_replica,
 )
-from tests.support.redis_turns import LONG, batch, follow_and_stop, gated, hubs, record
+from tests.support.redis_turns import LONG, batch, ending, follow_and_stop, gated, hubs, record
 from tests.support.servers import free_port, redis_server
 from tests.support.waiting import in_thread, wait_until
 
@@ -57,10 +57,10 @@ def undisturbed(hub_on, url):
     producing, following, done = hub_on(url), hub_on(url), threading.Event()
 
     def keep_asking():
-        for count in itertools.count():
-            assert following.get("s", owner=1).id == turn.id
-            if done.wait(0.005):
-                return count
+        found = {following.get("s", owner=1).id}
+        while not done.wait(0.005):
+            found.add(following.get("s", owner=1).id)
+        return found
 
     turn, producer = gated(producing)
     source = following.get("s", owner=1).events()
@@ -71,7 +71,7 @@ def undisturbed(hub_on, url):
     finally:
         done.set()
         producer.open()
-    assert all(asker.result(30) for asker in askers)
+    assert all(asker.result(30) == {turn.id} for asker in askers)
     message = reassemble(source)
     assert (message.status, message.text) == ("completed", "onetwo")
 
@@ -207,6 +207,20 @@ class TestSentinel:
                 wait_until(writes_reach_the_new_primary, interval=0.1)
                 assert is_primary(old)  # For some seconds yet.
             assert store.lookup("t") == record("t")
+
+    def test_with_min_replicas_a_planned_failover_loses_no_write(self, tmp_path):
+        with RedisSentinel(tmp_path) as watched:
+            old, new = watched.nodes
+            ask(old, "CONFIG", "SET", "min-replicas-to-write", 1)
+            with RedisEventStore(f"{watched.url}&{PATIENT}") as store:
+                store.create(record("t"), "me", LONG, LONG)
+                wait_until(lambda: ask(new, "KEYS", "*:turn:t"))
+                failover = in_thread(watched.fail_over)
+                wait_until(lambda: "connected_slaves:0" in ask(old, "INFO", "replication"))
+                assert store.write([ending("t", 0)], LONG) == {}
+                failover.result(30)
+            with RedisEventStore(new.url) as store:
+                assert store.lookup("t").ending == "completed"
 
     def test_the_store_goes_on_while_the_sentinels_are_down(self, watched, prefix):
         with RedisEventStore(watched.url, prefix=prefix) as store:

@@ -213,7 +213,7 @@ class TestWhatIsLeft:
     def test_no_key_holds_an_erased_owners_text(self, server, store):
         def contents():
             with Redis(HOST, server.port) as client:
-                return b"".join(name + (client.dump(name) or b"") for name in client.keys())
+                return b"".join(name + (client.dump(name) or b"") for name in client.keys("*"))
 
         use_every_key(store, LONG)
         sealed = ending("live", 2)._replace(release=False)

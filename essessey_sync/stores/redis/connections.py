@@ -16,7 +16,7 @@ _MAX_CONNECTIONS = 6
 _MOVE_PAUSE_SECONDS = 0.05
 # With these the server says that it ran nothing, because it is no longer the primary or the slot
 # is on its way to another. Which of them have a class depends on the version of redis-py.
-_MOVE_CODES = "MOVED ", "ASK ", "TRYAGAIN ", "UNBLOCKED ", "MASTERDOWN "
+_MOVE_CODES = "MOVED ", "ASK ", "TRYAGAIN ", "UNBLOCKED ", "MASTERDOWN ", "NOREPLICAS "
 _MOVE_ERRORS = (
     redis.ReadOnlyError,
     redis.exceptions.AskError,  # MovedError is one too.
@@ -43,9 +43,9 @@ class Connections:
         self._pool = PerProcess(_Pool)
 
     def command(self, *words: object, block: float = 0, repeatable: bool = True) -> Any:
-        """Raises `redis.ResponseError` for the server's refusal, and `StoreUnavailable` for more.
+        """Raises `redis.ResponseError` for the server's refusal, and else `StoreUnavailable`.
 
-        `block` is how long the server may wait. `repeatable` allows a second try after a lost reply.
+        `block` is how long the server may wait. `repeatable` allows a retry after a lost reply.
         """
         pool = self._pool.get()
         if not pool.permits.acquire(timeout=TIMEOUT):
@@ -87,7 +87,7 @@ class Connections:
                 self.close()
                 if pause and time.monotonic() > deadline:
                     raise StoreUnavailable(
-                        f"Redis is a replica, or is moving the store to another server: {error}"
+                        f"Redis is a replica, is failing over or is moving a slot: {error}"
                     ) from error
                 time.sleep(pause)
                 pause = _MOVE_PAUSE_SECONDS
