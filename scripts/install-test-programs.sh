@@ -5,7 +5,7 @@ PATH="$PATH:/usr/sbin"
 
 missing=""
 for pair in nginx:nginx redis-server:redis-server nats-server:nats-server chromium:chromium \
-    node:nodejs npm:npm openssl:openssl git:git; do
+    node:nodejs npm:npm openssl:openssl git:git pg_ctlcluster:postgresql pgbouncer:pgbouncer; do
     command -v "${pair%%:*}" >/dev/null || missing="$missing ${pair##*:}"
 done
 [ -n "$missing" ] || exit 0

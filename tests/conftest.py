@@ -9,7 +9,8 @@ import pytest
 
 from essessey_sync import Hub, InMemorySink, Publisher, stores
 from tests.support.corpus import ROOT
-from tests.support.servers import chromium, missing, redis_server
+from tests.support.redis_servers import RedisShards
+from tests.support.servers import chromium, missing, pgbouncer_server, postgres_server, redis_server
 
 
 @pytest.fixture
@@ -44,12 +45,36 @@ def redis(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(params=["memory", "sqlite", pytest.param("redis", marks=pytest.mark.slow)])
+@pytest.fixture(scope="session")
+def shards(tmp_path_factory):
+    with RedisShards(tmp_path_factory.mktemp("shards")) as servers:
+        yield servers
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with postgres_server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def pgbouncer(postgres):
+    with pgbouncer_server(postgres) as server:
+        yield server
+
+
+_SERVED = [pytest.param(name, marks=pytest.mark.slow) for name in ("redis", "cluster", "postgres")]
+
+
+@pytest.fixture(params=["memory", "sqlite", *_SERVED])
 def store_url(request, tmp_path):
-    """The URL of an empty store."""
-    if request.param == "redis":
-        return f"{request.getfixturevalue('redis').url}?prefix={secrets.token_hex(6)}"
-    return f"sqlite:///{tmp_path}/turns.db" if request.param == "sqlite" else "memory://"
+    """The URL of an empty store. A test may also ask for "pgbouncer"."""
+    if request.param == "memory":
+        return "memory://"
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/turns.db"
+    server = request.getfixturevalue("shards" if request.param == "cluster" else request.param)
+    return f"{server.url}?prefix=t{secrets.token_hex(6)}"
 
 
 @pytest.fixture

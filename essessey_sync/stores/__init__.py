@@ -2,11 +2,19 @@
 
 from essessey_sync.errors import ConfigurationError
 from essessey_sync.stores.base import EventStore
-from essessey_sync.stores.memory.events import InMemoryEventStore
-from essessey_sync.stores.redis.events import RedisEventStore
-from essessey_sync.stores.sqlite.events import SQLiteEventStore
+from essessey_sync.stores.memory.store import InMemoryEventStore
+from essessey_sync.stores.postgres.store import PostgresEventStore
+from essessey_sync.stores.redis.store import RedisEventStore
+from essessey_sync.stores.sqlite.store import SQLiteEventStore
 
-__all__ = ["EventStore", "InMemoryEventStore", "RedisEventStore", "SQLiteEventStore", "from_url"]
+__all__ = [
+    "EventStore",
+    "InMemoryEventStore",
+    "PostgresEventStore",
+    "RedisEventStore",
+    "SQLiteEventStore",
+    "from_url",
+]
 
 
 def from_url(url: str) -> EventStore:
@@ -17,9 +25,12 @@ def from_url(url: str) -> EventStore:
             return InMemoryEventStore()
         case "sqlite" if rest.startswith("/"):
             return SQLiteEventStore(rest[1:])
+        case "postgresql" | "postgres":
+            return PostgresEventStore(f"postgresql://{rest}")
         case "redis" | "rediss" | "unix":
             return RedisEventStore(f"{scheme.lower()}://{rest}")
     raise ConfigurationError(  # The rest of the URL may hold a password.
-        "A store URL is memory://, sqlite:///relative/path, sqlite:////absolute/path, redis://host "
-        f"or rediss://host. This one {f'starts with {scheme}://' if separator else 'has no ://'}."
+        "A store URL is memory://, sqlite:///relative/path, sqlite:////absolute/path, "
+        "postgresql://host/database, redis://host or rediss://host. "
+        f"This one {f'starts with {scheme}://' if separator else 'has no ://'}."
     )

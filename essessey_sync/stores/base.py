@@ -1,17 +1,14 @@
 """What every store offers to applications."""
 
-import hashlib
-import json
 import threading
+import warnings
 from abc import abstractmethod
 
 from essessey_sync.core.event import Event
-from essessey_sync.core.process import PerProcess
 from essessey_sync.core.protocols import Closing, Sink
 from essessey_sync.errors import ConfigurationError, SinkClosed, UnsupportedFormat
-from essessey_sync.stores.turns import TurnStore
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DEFAULT_CAPACITY = 100_000
 DEFAULT_TTL = 3600.0
 
@@ -22,17 +19,11 @@ class EventStore(Closing):
     A hub keeps its turns apart from those, whole, under its own limits.
     """
 
-    _turn_store: PerProcess[TurnStore]
-
     def __init__(self, capacity: int = DEFAULT_CAPACITY, ttl: float = DEFAULT_TTL) -> None:
         if capacity < 1 or ttl <= 0:
             raise ConfigurationError("A store's capacity and ttl must be above zero.")
         self.capacity = capacity
         self.ttl = ttl
-
-    @property
-    def _turns(self) -> TurnStore:
-        return self._turn_store.get()
 
     @abstractmethod
     def append(self, stream_id: object, event: Event) -> None: ...
@@ -45,7 +36,8 @@ class EventStore(Closing):
         """
 
     @abstractmethod
-    def clear(self, stream_id: object) -> None: ...
+    def clear(self, stream_id: object) -> None:
+        """Delete a stream, or warn that there is none. For a hub's turns, use `Hub.erase`."""
 
     def sink_for(self, stream_id: object) -> Sink:
         """Return a sink that appends. After a failure it refuses the rest, to leave no hole."""
@@ -73,9 +65,13 @@ class _StreamSink:
                 raise
 
 
-def key_for(*names: str | None) -> str:
-    """Return a key of fixed length and alphabet that no other names give."""
-    return hashlib.sha256(json.dumps(names).encode()).hexdigest()
+def warn_nothing_cleared() -> None:
+    """For `clear` to call when it found no stream: its caller may have meant a hub's turn."""
+    warnings.warn(
+        "clear() found no such stream, and deleted nothing. It does not reach a hub's turns: "
+        "delete those with hub.erase(owner=..., stream_id=...).",
+        stacklevel=3,
+    )
 
 
 def unsupported_format(found: object) -> UnsupportedFormat:

@@ -24,9 +24,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-import msgspec
-
-from essessey_sync.core.event import Event
+from essessey_sync.stores.packing import Chunk as Chunk
+from essessey_sync.stores.packing import pack_events as pack_events
+from essessey_sync.stores.packing import unpack_events as unpack_events
 
 LOST_POSITION = 2**53 - 1  # The largest that Lua and JSON hold exactly.
 
@@ -42,9 +42,6 @@ Duty = Literal["on_end", "on_lost", "recover"]
 
 Refusal = int | Literal["missing", "reaped", "erased"]
 """Why a batch was not taken. A number is how many events the store really has."""
-
-pack_events = msgspec.msgpack.Encoder().encode
-unpack_events = msgspec.msgpack.Decoder(list[Event]).decode
 
 
 def key_for(*names: str | None) -> str:
@@ -91,21 +88,13 @@ class TurnRecord(NamedTuple):
         return cls(*json.loads(header))
 
 
-class Chunk(NamedTuple):
-    """Packed events, up to position `stop`. Only a turn's last chunk has an `ending`."""
-
-    stop: int
-    events: bytes
-    ending: str = ""
-
-
 class Seal(NamedTuple):
     """A turn's ending. `last` is appended to its log when the turn is released."""
 
     last: Chunk
     ended_at: float
     keep: float  # How long the turn is kept after its release, in place of its `ttl`.
-    debts: Mapping[Duty, float]  # What it is owed, each with the seconds until that falls due.
+    debts: Mapping[Duty, float]  # What it is owed, each with the seconds from the seal until due.
 
 
 class Batch(NamedTuple):
@@ -226,7 +215,7 @@ class TurnStore(ABC):
     def read(self, positions: Mapping[str, int]) -> dict[str, list[Chunk]]:
         """Return the first chunks that stop after each position, for the turns that have any.
 
-        One call gives a few megabytes at most, or a single larger chunk, so ask again for more.
+        One call gives a few megabytes at most, plus one chunk of any size, so ask again for more.
         The first chunk may start before the position. `unpack_events` reads each.
         """
 

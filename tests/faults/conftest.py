@@ -4,8 +4,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.cluster import Cluster, RedisServer, SQLiteFile
-from tests.support.servers import OUR_WORKER, gunicorn, nginx, redis_server
+from tests.support.cluster import Cluster, PostgresServer, RedisServer, SQLiteFile
+from tests.support.redis_servers import RedisShards
+from tests.support.servers import OUR_WORKER, gunicorn, nginx, postgres_server, redis_server
 from tests.support.site import app_env
 from tests.support.waiting import wait_until
 
@@ -17,7 +18,7 @@ def setup():
     return "ours"
 
 
-@pytest.fixture(params=["sqlite", "redis"])
+@pytest.fixture(params=["sqlite", "redis", "cluster", "postgres"])
 def kind(request):
     return request.param
 
@@ -32,7 +33,11 @@ def stack():
 def store(kind, tmp_path, stack):
     if kind.endswith("sqlite"):
         return SQLiteFile(tmp_path)
-    options = {"redis": (), "durable-redis": DURABLE}[kind]
+    if kind == "postgres":
+        return PostgresServer(stack.enter_context(postgres_server()))
+    options = DURABLE if kind.startswith("durable-") else ()
+    if kind.endswith("cluster"):
+        return RedisServer(stack.enter_context(RedisShards(tmp_path, *options)))
     return RedisServer(stack.enter_context(redis_server(tmp_path, *options)))
 
 

@@ -13,6 +13,7 @@ from essessey_sync import (
     reassemble,
     stores,
 )
+from tests.support.records import start
 from tests.support.turns import rich_turn
 from tests.support.waiting import in_thread, wait_until
 
@@ -57,7 +58,7 @@ def test_the_start_is_unknown_once_evicted(store):
 
 
 def test_events_come_back_exactly_whatever_they_hold(store):
-    events = [Event("é", bytes(range(256))), Event("", b"", ""), Event("a b", b"\n", "x y:*")]
+    events = [Event("é", bytes(range(256))), Event("", b"", ""), Event("a\0", b"\n", "\0:*")]
     fill(store, "s", events)
     assert store.since("s", None) == (events, True)
 
@@ -78,10 +79,20 @@ def test_any_text_is_a_stream_id_and_none_reaches_another(store):
         assert store.since(name, None)[0] == ([] if name == "a*" else [Event("e", b"%d" % n)])
 
 
+def test_clearing_what_is_no_plain_stream_points_to_erase_and_leaves_a_hubs_turn(store):
+    start(store, stream="chat")
+    with pytest.warns(UserWarning, match=r"hub\.erase"):
+        store.clear("chat")
+    assert store.lookup("t1") is not None
+
+
 def test_a_stream_expires(store):
     store.ttl = 0.05
     fill(store, "s", numbered(1))
     wait_until(lambda: store.since("s", "0") == ([], False))
+    store.ttl = 600
+    store.append("s", Event("anew", b"{}"))
+    assert store.since("s", None) == ([Event("anew", b"{}")], True)
 
 
 def test_appends_from_many_threads_all_arrive(store):
@@ -120,9 +131,7 @@ def test_the_memory_store_sheds_the_idlest_stream_and_remembers_that_its_start_i
     assert store.since("idle", None) == ([], False)
 
 
-@pytest.mark.parametrize(
-    "url", ["turns.db", "postgres://u:secret@h/db", "sqlite://x", "sqlite:///"]
-)
+@pytest.mark.parametrize("url", ["turns.db", "mysql://u:secret@h/db", "sqlite://x", "sqlite:///"])
 def test_a_bad_url_is_refused_without_showing_its_password(url):
     with pytest.raises(ConfigurationError) as raised:
         stores.from_url(url)

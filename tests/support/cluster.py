@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager, nullcontext, suppress
 from http.client import IncompleteRead
 
 import psutil
+import psycopg
 import pytest
 
 from essessey_sync import reassemble
@@ -57,6 +58,14 @@ class RedisServer:
             yield
         finally:
             self.server.start()
+
+
+class PostgresServer(RedisServer):
+    @contextmanager
+    def locked(self):
+        with psycopg.connect(self.server.url) as connection:
+            connection.execute("LOCK TABLE essessey_turns IN EXCLUSIVE MODE")
+            yield
 
 
 class Reader:

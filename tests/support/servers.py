@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager, suppress
+from glob import glob
 from importlib.metadata import version
 from pathlib import Path
 
@@ -54,13 +55,14 @@ def is_listening(port):
 class Server:
     """A process that listens on `port`. As a context manager it starts and stops."""
 
-    def __init__(self, command, port, *, env=None, cwd=ROOT, scheme="http"):
+    def __init__(self, command, port, *, env=None, cwd=ROOT, scheme="http", user=None):
         self.command = [str(part) for part in command]
         self.port = port
         self.url = f"{scheme}://127.0.0.1:{port}"
         self.process = None
         self._env = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
         self._cwd = cwd
+        self._user = user
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115
 
     @property
@@ -77,6 +79,7 @@ class Server:
             self.command,
             env=self._env,
             cwd=self._cwd,
+            user=self._user,
             stdin=subprocess.DEVNULL,
             stdout=self._output,
             stderr=subprocess.STDOUT,
@@ -117,6 +120,63 @@ def redis_server(directory, *options):
     port = free_port()
     command = [program("redis-server"), "--port", port, "--bind", "127.0.0.1", "--dir", directory]
     return Server([*command, "--save", "", *options], port, scheme="redis")
+
+
+class Postgres(Server):
+    """Its children each start a session of their own, so it is asked to stop them itself."""
+
+    def start(self):
+        ready = self.log.count("ready to accept connections")
+        super().start()
+        wait_until(lambda: self.log.count("ready to accept connections") > ready, 60)
+        return self
+
+    def stop(self):
+        self.process.send_signal(signal.SIGQUIT)  # As a crash: the next start recovers.
+        self.process.wait(60)
+
+
+@contextmanager
+def _unprivileged_folder():
+    """Yield a folder and the user to run a server as. Postgres and PgBouncer refuse root."""
+    user = "nobody" if os.getuid() == 0 else None
+    with tempfile.TemporaryDirectory() as folder:
+        if user:
+            shutil.chown(folder, user)
+        yield folder, user
+
+
+@contextmanager
+def postgres_server(*, durable=False):
+    """A new cluster. Unless it is `durable`, its commits do not wait for the disk."""
+    found = [*sorted(glob("/usr/lib/postgresql/*/bin/initdb")), shutil.which("initdb")]
+    if not (initdb := next(filter(None, found), None)):
+        missing("Postgres is not installed: apt-get install postgresql")
+    port = free_port()
+    with _unprivileged_folder() as (folder, user):
+        command = [initdb, "-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8"]
+        command += ["--no-sync", "--no-locale"]
+        subprocess.run(command, cwd=folder, user=user, check=True, stdout=subprocess.DEVNULL)
+        command = [Path(initdb).resolve().with_name("postgres"), "-D", "data", "-k", ""]
+        command += ["-h", "127.0.0.1", "-p", port, *([] if durable else ["-F"])]
+        with Postgres(command, port, cwd=folder, user=user) as server:
+            server.url = f"postgresql://postgres@127.0.0.1:{port}/postgres"
+            yield server
+
+
+@contextmanager
+def pgbouncer_server(postgres):
+    """PgBouncer in transaction mode, giving each transaction another connection."""
+    port = free_port()
+    with _unprivileged_folder() as (folder, user):
+        Path(folder, "pgbouncer.ini").write_text(
+            f"[databases]\npostgres = host=127.0.0.1 port={postgres.port} user=postgres\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\nserver_round_robin = 1\n"
+        )
+        with Server([program("pgbouncer"), "pgbouncer.ini"], port, cwd=folder, user=user) as server:
+            server.url = f"postgresql://postgres@127.0.0.1:{port}/postgres"
+            yield server
 
 
 def nats_server(*options):

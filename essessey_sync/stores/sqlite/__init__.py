@@ -1,1 +1,1 @@
-"""The store for the processes of one host. docs/stores.md describes its layout."""
+"""The store for the processes of one host."""

@@ -1,6 +1,10 @@
-"""The file, and this process's two connections to it."""
+"""The file, and this process's two connections to it.
 
-import json
+SQLite before 3.51.3 can lose writes if one connection starts its write-ahead log over just as
+another begins a checkpoint (the "WAL-reset bug"). So no connection here checkpoints by itself.
+`Database._checkpoint` does it on one connection while the other holds the write lock.
+"""
+
 import os
 import sqlite3
 import threading
@@ -8,15 +12,17 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib.resources import files
-from typing import Any
 
 from essessey_sync.errors import ConfigurationError, StoreUnavailable, UnsupportedFormat
-from essessey_sync.stores.base import FORMAT_VERSION, unsupported_format
+from essessey_sync.stores.sqlite import formats
 
 BUSY_TIMEOUT = 2.0
-_CHECKPOINT_TIMEOUT = 0.05  # Every writer waits while a checkpoint waits for a reader.
-_APPLICATION_ID = int.from_bytes(b"eSSE")
+_RETRY_MILLISECONDS = 8  # Left to itself, SQLite tries for the lock only ten times a second.
+_LONGEST_REST = 0.05
+_LOG_BYTES = 4 * 1024 * 1024  # A longer log is due for a checkpoint.
+_EMPTY_LOG_BYTES = 8192  # Its header and one page.
+_LOG_CHECK_SECONDS = 0.05
+_PAGES_PER_SHRINK = 128
 
 
 class _Slot:
@@ -36,7 +42,8 @@ class _Slot:
 class Database:
     """One connection writes and one reads, so that a locked file does not hold up reads.
 
-    SQLite forbids carrying a connection across a fork, so both are closed before one.
+    A thread that needs both takes the writer first. SQLite forbids carrying a connection across a
+    fork, so both are closed before one.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -44,8 +51,15 @@ class Database:
             raise ConfigurationError("The SQLite store needs a file. For none, use memory://.")
         self.path = os.path.abspath(os.path.expanduser(path))
         self._reader, self._writer = _Slot(), _Slot()
-        self._opening = threading.Lock()
+        self._opening = threading.Lock()  # Lets one thread at a time make the file.
+        self._rest_ends = self._next_log_check = 0.0  # The writer's lock guards these.
         _databases.add(self)
+
+    @property
+    def log_size(self) -> int:
+        with suppress(OSError):
+            return os.path.getsize(f"{self.path}-wal")
+        return 0
 
     @contextmanager
     def connection(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
@@ -55,7 +69,7 @@ class Database:
         try:
             if slot.connection is None:
                 with self._opening:
-                    slot.connection = _open(self.path)
+                    slot.connection = _open(self.path, write=write)
             yield slot.connection
         except (sqlite3.Error, OSError) as error:
             raise StoreUnavailable(f"The SQLite store at {self.path} failed: {error}") from error
@@ -63,49 +77,74 @@ class Database:
             slot.lock.release()
 
     @contextmanager
-    def transaction(self, *, write: bool = True) -> Iterator[sqlite3.Connection]:
-        with self.connection(write=write) as connection, connection:
-            connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-            yield connection
-
-    def query(self, columns: str, source: str, *parameters: object) -> list[Any]:
-        with self.connection() as connection:
-            return select(connection, columns, source, *parameters)
-
-    def shrink(self) -> None:
-        """Give the pages of deleted rows back to the file system."""
+    def transaction(self) -> Iterator[sqlite3.Connection]:
         with self.connection(write=True) as db:
-            db.executescript("PRAGMA incremental_vacuum")
+            if time.monotonic() > self._next_log_check:
+                self._next_log_check = time.monotonic() + _LOG_CHECK_SECONDS
+                if self.log_size > _LOG_BYTES:
+                    self._checkpoint(db)
+            with self._write_lock(db):
+                yield db
+
+    def shrink(self) -> bool:
+        """Give some free pages back to the file system. Returns whether more are left."""
+        with self.connection() as db:
+            [(free,)] = db.execute("PRAGMA freelist_count")
+        if free:
+            with self.transaction() as db:
+                for _ in range(min(free, _PAGES_PER_SHRINK)):  # `sqlite3` runs it for one page.
+                    db.execute("PRAGMA incremental_vacuum(1)").close()
+        return bool(free > _PAGES_PER_SHRINK)
 
     def empty_log(self) -> bool:
-        """Drop the write-ahead log and its old copies of pages. False if someone is using it."""
+        """Drop the write-ahead log and its old copies of pages. False if someone is reading it."""
         with self.connection(write=True) as db:
-            db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()  # Most of it, blocking nobody.
-            db.execute(f"PRAGMA busy_timeout = {_CHECKPOINT_TIMEOUT * 1000:.0f}")
-            try:
-                [(busy, _, _)] = db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-            finally:
-                db.execute(f"PRAGMA busy_timeout = {BUSY_TIMEOUT * 1000:.0f}")
-            return not busy
+            if self.log_size > _EMPTY_LOG_BYTES and self._checkpoint(db):
+                with self._write_lock(db):  # The next write starts the log over, and cuts it short.
+                    db.execute(f"PRAGMA application_id = {formats.APPLICATION_ID}")
+            return self.log_size <= _EMPTY_LOG_BYTES
 
     def close(self) -> None:
-        for slot in (self._reader, self._writer):
+        for slot in (self._writer, self._reader):
             with slot.lock:
                 slot.close()
 
+    def _checkpoint(self, writer: sqlite3.Connection) -> bool:
+        """Copy the log into the file. Returns whether all of it could be."""
+        with self._write_lock(writer), self.connection() as reader:
+            [(busy, pages, copied)] = reader.execute("PRAGMA wal_checkpoint(PASSIVE)")
+        return bool(not busy and pages == copied)
 
-def select(db: sqlite3.Connection, columns: str, source: str, *parameters: object) -> list[Any]:
-    """Return the rows of `SELECT columns FROM source`, in no order.
+    @contextmanager
+    def _write_lock(self, db: sqlite3.Connection) -> Iterator[None]:
+        """Hold the lock for a transaction, but for at most two thirds of the time.
 
-    They come as one JSON value, because `sqlite3` lets go of the GIL for each row, and winning it
-    back from a busy thread takes 5 ms.
-    """
-    query = f"SELECT json_group_array(json_array({columns})) FROM {source}"
-    rows: list[Any] = json.loads(db.execute(query, parameters).fetchall()[0][0])
-    return rows
+        SQLite keeps no queue for it, so other processes get it only if they find it free.
+        """
+        if (rest := self._rest_ends - time.monotonic()) > 0:
+            time.sleep(rest)
+        _begin(db)
+        began = time.monotonic()
+        try:
+            with db:
+                yield
+        finally:
+            now = time.monotonic()
+            self._rest_ends = now + min((now - began) / 2, _LONGEST_REST)
 
 
-def _open(path: str) -> sqlite3.Connection:
+def _begin(db: sqlite3.Connection) -> None:
+    deadline = time.monotonic() + BUSY_TIMEOUT
+    while True:
+        try:
+            db.execute("BEGIN IMMEDIATE")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+
+
+def _open(path: str, *, write: bool) -> sqlite3.Connection:
     if not os.path.isdir(os.path.dirname(path)):
         raise ConfigurationError(f"The folder for the SQLite store {path} does not exist.")
     # SQLite gives the -wal and -shm files the same mode. An existing file is not opened here,
@@ -114,49 +153,22 @@ def _open(path: str) -> sqlite3.Connection:
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
     db = sqlite3.connect(path, timeout=BUSY_TIMEOUT, isolation_level=None, check_same_thread=False)
     try:
-        if not _has_schema(db, path):
-            os.chmod(path, 0o600)
-            _create_schema(db, path)
+        for setting in ("wal_autocheckpoint = 0", "journal_size_limit = 0", "secure_delete = ON"):
+            db.execute(f"PRAGMA {setting}")
+        if not formats.is_current(db, path):
+            formats.prepare(db, path)
+            with db:
+                _begin(db)
+                formats.bring_up_to_date(db, path)
         db.execute("PRAGMA synchronous = NORMAL")
-        db.execute("PRAGMA secure_delete = ON")
+        if write:
+            db.execute(f"PRAGMA busy_timeout = {_RETRY_MILLISECONDS}")
     except BaseException as error:
         db.close()
         if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
             raise UnsupportedFormat(f"{path} is not a SQLite database.") from None
         raise
     return db
-
-
-def _has_schema(db: sqlite3.Connection, path: str) -> bool:
-    application, version, tables = db.execute(
-        "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
-        "FROM pragma_application_id, pragma_user_version"
-    ).fetchall()[0]
-    if tables and application != _APPLICATION_ID:
-        raise UnsupportedFormat(f"{path} is another program's database. Give the store its own.")
-    if tables and version != FORMAT_VERSION:
-        raise unsupported_format(version)
-    return bool(tables)
-
-
-def _create_schema(db: sqlite3.Connection, path: str) -> None:
-    deadline = time.monotonic() + BUSY_TIMEOUT
-    while True:
-        try:
-            db.execute("PRAGMA auto_vacuum = INCREMENTAL")
-            db.execute("PRAGMA journal_mode = WAL")
-            break
-        except sqlite3.OperationalError:  # Workers that race here get no busy timeout.
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.01)
-    with db:
-        db.execute("BEGIN IMMEDIATE")
-        if not _has_schema(db, path):
-            for statement in files(__package__).joinpath("schema.sql").read_text().split(";"):
-                db.execute(statement)
-            db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-            db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
 
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()
@@ -167,7 +179,7 @@ _held: list[_Slot] = []
 def _before_fork() -> None:
     _forking.acquire()
     for database in list(_databases):
-        for slot in (database._reader, database._writer):
+        for slot in (database._writer, database._reader):
             slot.lock.acquire()
             slot.close()
             _held.append(slot)

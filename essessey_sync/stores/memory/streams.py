@@ -3,13 +3,10 @@
 import threading
 import time
 from collections import OrderedDict, deque
-from functools import partial
 from itertools import islice
 
 from essessey_sync.core.event import Event
-from essessey_sync.core.process import PerProcess
-from essessey_sync.stores.base import DEFAULT_CAPACITY, DEFAULT_TTL, EventStore
-from essessey_sync.stores.memory.turns import MemoryTurns
+from essessey_sync.stores.base import EventStore, warn_nothing_cleared
 
 _OVERHEAD = 200  # What Python spends on an event beside its payload, roughly.
 
@@ -30,19 +27,11 @@ class _Ring:
         return _size(event)
 
 
-class InMemoryEventStore(EventStore):
+class MemoryStreams(EventStore):
     """A ring per stream. Past `max_bytes` in all, the streams that are least active lose events."""
 
-    def __init__(
-        self,
-        capacity: int = DEFAULT_CAPACITY,
-        *,
-        ttl: float = DEFAULT_TTL,
-        max_bytes: int = 512 * 1024 * 1024,
-    ) -> None:
+    def __init__(self, capacity: int, ttl: float, max_bytes: int) -> None:
         super().__init__(capacity, ttl)
-        # A forked child starts empty, or it would take its parent's live turns for lost.
-        self._turn_store = PerProcess(partial(MemoryTurns, max_bytes))
         self._max_bytes = max_bytes
         self._lock = threading.Lock()  # Guards everything below.
         self._rings: OrderedDict[str, _Ring] = OrderedDict()  # The longest idle comes first.
@@ -84,7 +73,10 @@ class InMemoryEventStore(EventStore):
 
     def clear(self, stream_id: object) -> None:
         with self._lock:
+            found = str(stream_id) in self._rings
             self._drop(str(stream_id))
+        if not found:
+            warn_nothing_cleared()
 
     def _expire(self) -> None:
         now = time.monotonic()

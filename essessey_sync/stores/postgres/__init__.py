@@ -1,0 +1,1 @@
+"""The store for many hosts, in a database that the site already has."""

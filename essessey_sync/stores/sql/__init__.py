@@ -1,0 +1,1 @@
+"""What the SQLite and Postgres stores share. docs/store-formats.md describes the tables."""
