@@ -5,21 +5,22 @@ local MINUTE, HOUR = 60000, 3600000
 local STEP = 1000 -- How many turns one call goes through, since nothing else runs meanwhile.
 local MAX_INLINE_BYTES = 8192 -- logs.py has the same number.
 
+local function expire_with(id, own) call('PEXPIREAT', own, call('HGET', key('turn', id), 'expires')) end
+
 -- Add a chunk to a turn's log. Returns false if there is no log, and this may not start one.
 -- XREAD limits entries and not bytes, so a large chunk's entry is empty and its events are apart.
 local function append(id, stop, events, ending, may_start)
     local log, entry = key('log', id), '0-' .. stop
     local is_large = #events > MAX_INLINE_BYTES
     local inline = is_large and '' or events
-    local function expire(own) call('PEXPIREAT', own, call('HGET', key('turn', id), 'expires')) end
     if not call('XADD', log, 'NOMKSTREAM', entry, 'events', inline, 'ending', ending) then
         if not may_start then return false end
         call('XADD', log, entry, 'events', inline, 'ending', ending)
-        expire(log)
+        expire_with(id, log)
     end
     if is_large then
         call('HSET', key('large', id), stop, events)
-        expire(key('large', id))
+        expire_with(id, key('large', id))
     end
     return true
 end
@@ -308,18 +309,18 @@ local function write_batch(hold, id, writer, renew, start, stop, events, terms)
     if terms.release then release(id) end
 end
 
--- `payload` has the events of every batch and seal in turn, since JSON cannot hold bytes.
-function op.write(hold, batches, payload)
-    local refused, taken = {}, 0
-    local function take(size)
-        taken = taken + size
-        return string.sub(payload, taken - size + 1, taken)
-    end
-    for _, batch in ipairs(cjson.decode(batches)) do
-        local id, writer, renew, start, stop, size, terms = unpack(batch)
-        local events = take(size)
-        if terms then terms.events = take(terms.size) end
-        refused[id] = write_batch(hold, id, writer, renew, start, stop, events, terms) or nil
+-- The batches come as one argument. Each is a line of fields, of which the last is its seal's
+-- terms as JSON or is empty, and then the bytes of its events and of its seal's.
+function op.write(hold, batches)
+    local refused, at = {}, 1
+    while at <= #batches do
+        local id, writer, renew, start, stop, size, terms, first =
+            string.match(batches, '^(%S+) (%S+) (%d) (%d+) (%d+) (%d+) (%S*)\n()', at)
+        at = first + size
+        local events = string.sub(batches, first, at - 1)
+        terms = terms ~= '' and cjson.decode(terms)
+        if terms then terms.events, at = string.sub(batches, at, at + terms.size - 1), at + terms.size end
+        refused[id] = write_batch(hold, id, writer, renew == '1', start, stop, events, terms) or nil
     end
     return cjson.encode(refused)
 end

@@ -131,15 +131,12 @@ class RedisEventStore(EventStore, TurnStore):
         return msgspec.json.decode(reply, type=dict[str, State])
 
     def write(self, batches: Sequence[Batch], hold: float) -> dict[str, Refusal]:
-        lines: list[tuple[object, ...]] = []
-        payload = []
+        parts = []
         for turn_id, holder, renew, start, stop, events, seal, release, paid in batches:
-            lines.append((turn_id, holder, renew, str(start), str(stop), len(events)))
-            payload.append(events)
-            if seal is not None:
-                lines[-1] += (_terms(seal) | {"release": release, "paid": release and paid},)
-                payload.append(seal.last.events)
-        reply = self._run("store.write", _milliseconds(hold), _to_json(lines), b"".join(payload))
+            terms = _terms(seal, release, paid) if seal else ""
+            line = f"{turn_id} {holder} {renew:d} {start} {stop} {len(events)} {terms}\n"
+            parts += [line.encode(), events, seal.last.events if seal else b""]
+        reply = self._run("store.write", _milliseconds(hold), b"".join(parts))
         return msgspec.json.decode(reply, type=dict[str, Refusal])
 
     def read(self, positions: Mapping[str, int]) -> dict[str, list[Chunk]]:
@@ -208,15 +205,18 @@ def _record(fields: list[Any]) -> TurnRecord:
     )
 
 
-def _terms(seal: Seal) -> dict[str, object]:
-    return {
+def _terms(seal: Seal, release: bool, paid: bool) -> str:
+    terms = {
         "stop": str(seal.last.stop),
         "size": len(seal.last.events),
         "ending": seal.last.ending,
         "ended_at": repr(seal.ended_at),
         "keep": _milliseconds(seal.keep),
         "debts": {duty: _milliseconds(delay) for duty, delay in seal.debts.items()},
+        "release": release,
+        "paid": release and paid,
     }
+    return _to_json(terms).decode()
 
 
 def _milliseconds(seconds: float) -> int:
