@@ -17,8 +17,9 @@ from essessey_sync.stores import RedisEventStore
 from essessey_sync.stores.redis import server as server_module
 from essessey_sync.stores.turns import key_for
 from tests.support.corpus import ROOT
+from tests.support.records import LONG, finish
 from tests.support.redis_servers import ask
-from tests.support.redis_turns import LONG, batch, compact, ending, events_of, numbered, record
+from tests.support.redis_turns import batch, ending, events_of, numbered, record
 from tests.support.servers import redis_server
 from tests.support.waiting import in_thread
 
@@ -84,7 +85,7 @@ class TestFormat1:
         assert [store.sweep(0, reap=True) for _ in range(2)] == [0, 1]
         logs = [events_of(store.read, id) for id in (COMPLETED, REAPED, ORPHANED)]
         assert [len(log) for log in logs[1:]] == [4, 4]
-        compact(store)
+        finish(store.compact)
         assert [events_of(store.read, id) for id in (COMPLETED, REAPED, ORPHANED)] == logs
 
     def test_owners_can_be_listed_limited_and_erased(self, client, store):
@@ -125,7 +126,9 @@ class TestFormat1:
         with pytest.raises(StoreUnavailable, match="still being migrated"):
             store.lookup("0")
         assert 0 < len(client.keys("essessey:turn:*")) < 1500
-        client.hset("essessey:{essessey:format}:migration", "cursor", 2**20 - 1)  # As by a failover.
+        client.hset(
+            "essessey:{essessey:format}:migration", "cursor", 2**20 - 1
+        )  # As by a failover.
         monkeypatch.undo()
         assert len(store.owned(key_for("many"))) == 1500
 
@@ -188,7 +191,7 @@ def test_a_released_worker_fails_clearly_and_reads_nothing_of_format_2(own_serve
             # Its reader is waiting in XREAD for just this position.
             holder = ask(own_server, "HGET", f"essessey:{{essessey:format}}:turn:{id}", "holder")
             assert store.write([ending(id, int(stored))._replace(holder=holder)], LONG) == {}
-            compact(store)
+            finish(store.compact)
             print(file=worker.stdin, flush=True)
             seen = json.loads(in_thread(worker.stdout.readline).result(60))
         finally:

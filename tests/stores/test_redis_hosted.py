@@ -1,6 +1,5 @@
 """The Redis store on a cluster, behind Sentinel, and through failovers."""
 
-import itertools
 import secrets
 import threading
 from contextlib import ExitStack, contextmanager
@@ -11,6 +10,7 @@ from redis import RedisCluster, Sentinel
 from essessey_sync import ConfigurationError, Event, StoreUnavailable, reassemble
 from essessey_sync.stores import RedisEventStore
 from tests.support.lossy_proxy import LossyProxy
+from tests.support.records import LONG
 from tests.support.redis_servers import (
     HOST,
     RedisSentinel,
@@ -19,19 +19,13 @@ from tests.support.redis_servers import (
     is_primary,
     wait_for_replica,
 )
-from tests.support.redis_turns import LONG, batch, ending, follow_and_stop, gated, hubs, record
+from tests.support.redis_turns import batch, ending, follow_and_stop, gated, hubs, record
 from tests.support.servers import free_port, redis_server
 from tests.support.waiting import in_thread, wait_until
 
 pytestmark = pytest.mark.slow
 
 PATIENT = "socket_timeout=20"  # So that a busy machine does not turn a move into an outage.
-
-
-@pytest.fixture(scope="module")
-def shards(tmp_path_factory):
-    with RedisShards(tmp_path_factory.mktemp("shards")) as shards:
-        yield shards
 
 
 @pytest.fixture(scope="module")
@@ -195,10 +189,9 @@ class TestSentinel:
         old, new = sorted(watched.nodes, key=is_primary, reverse=True)
         with RedisEventStore(watched.url, prefix=prefix) as store:
             store.create(record("t"), "me", LONG, LONG)
-            positions = itertools.count()
 
             def writes_reach_the_new_primary():
-                store.create(record(id := f"probe{next(positions)}"), "me", LONG, LONG)
+                store.create(record(id := secrets.token_hex(6)), "me", LONG, LONG)
                 return not ask(old, "KEYS", f"{prefix}:*:turn:{id}")
 
             with undisturbed(hub_on, f"{watched.url}&{PATIENT}"):

@@ -9,12 +9,11 @@ from redis import Redis
 
 from essessey_sync import Event, StoreUnavailable
 from essessey_sync.stores import RedisEventStore
-from essessey_sync.stores.turns import Chunk, key_for, pack_events
+from essessey_sync.stores.turns import Chunk, key_for, pack_events, unpack_events
+from tests.support.records import LONG, finish
 from tests.support.redis_servers import HOST, ask
 from tests.support.redis_turns import (
-    LONG,
     batch,
-    compact,
     ending,
     events_of,
     gated,
@@ -99,7 +98,7 @@ class TestAFullServer:
         assert {debt.turn.id for debt in store.take_debts({"on_end": 9}, LONG)} == {"live", "lost"}
         store.settle_debts({("live", "on_end"): None, ("lost", "on_end"): 0})
         assert [debt.attempt for debt in store.take_debts({"on_end": 9}, LONG)] == [2]
-        compact(store)
+        finish(store.compact)
         assert ask(server, "TYPE", key("log:live")) == "hash"
         store.interrupt()
         assert events_of(partial(store.follow, timeout=5), "live") == numbered(0, 3)
@@ -114,7 +113,7 @@ class TestAFullServer:
         store.write([ending("large", 20)], LONG)
         with pytest.raises(StoreUnavailable, match="maxmemory"):
             store.create(record("new"), "me", LONG, LONG)
-        compact(store)
+        finish(store.compact)
         wait_until(lambda: "lazyfree_pending_objects:0" in ask(server, "INFO", "memory"))
         assert store.create(record("new"), "me", LONG, LONG) is None
 
@@ -140,7 +139,7 @@ class TestRepacking:
             for n, event in enumerate(events):
                 store.write([batch(id, n, n + 1)._replace(events=pack_events([event]))], LONG)
             store.write([ending(id, len(events))], LONG)
-        compact(store)
+        finish(store.compact)
         used = sum(ask(server, "MEMORY", "USAGE", name, "SAMPLES", 0) for name in keys(server))
         assert used / (20 * len(words)) < 30
         assert events_of(store.read, "0")[:-1] == events
@@ -153,14 +152,14 @@ class TestRepacking:
             expected += numbered(n, n + 1, size)
         store.write([ending("t", 450)], LONG)
         expected += numbered(450, 451)
-        packers = [in_thread(compact, store) for _ in range(2)]
+        packers = [in_thread(finish, store.compact) for _ in range(2)]
         while True:
             was_done = all(packer.done() for packer in packers)
             assert events_of(store.read, "t", 7) == expected[7:]
             assert events_of(partial(store.follow, timeout=5), "t") == expected
             if was_done:
                 break
-        assert [packer.result() for packer in packers] == [None, None]
+        assert all(packer.result() for packer in packers)
         assert ask(server, "TYPE", key("log:t")) == "hash"
         assert not keys(server) & {key("large:t"), key("packing:t"), key("unpacked")}
 
@@ -170,10 +169,10 @@ class TestRepacking:
             store.write([batch("t", n, n + 1, size)], LONG)
         store.write([ending("t", 3)], LONG)
         ask(server, "DEL", key("large:t"))
-        compact(store)
+        finish(store.compact)
         assert events_of(store.read, "t", 2) == numbered(2, 4)
-        with pytest.raises(AssertionError, match="a hole"):
-            events_of(store.read, "t", 1)
+        after_the_hole = store.read({"t": 1})["t"][0]
+        assert (after_the_hole.stop, unpack_events(after_the_hole.events)) == (4, numbered(2, 4))
 
     @pytest.mark.parametrize("size", [8000, 400_000])
     def test_a_long_backlog_comes_in_pages_and_holds_up_no_other_turn(self, store, size):
@@ -206,7 +205,7 @@ class TestWhatIsLeft:
         wait_until(lambda: not store.states(list(map(str, range(30)))))
         finished(store, "next")
         assert not store.purge()
-        compact(store)
+        finish(store.compact)
         indexes = "debts:on_lost", "indebted", f"owned:{ANN}", f"running:{ANN}", "unpacked", "live"
         assert [ask(server, "ZCARD", key(name)) for name in indexes] == [1, 1, 2, 0, 0, 0]
 

@@ -1,30 +1,25 @@
 """Turns and hubs for the tests of the Redis store."""
 
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 from essessey_sync import Event, Hub
 from essessey_sync.stores import RedisEventStore
-from essessey_sync.stores.turns import (
-    Batch,
-    Chunk,
-    Seal,
-    TurnRecord,
-    key_for,
-    pack_events,
-    unpack_events,
-)
+from essessey_sync.stores.packing import Chunk, pack_events
+from essessey_sync.stores.turns import Seal
+from tests.support import records
+from tests.support.records import LONG
 from tests.support.turns import Gated
 from tests.support.waiting import wait_until
-
-LONG = 600
 
 
 def key_of(prefix, name):
     return f"{prefix}:{{{prefix}:format}}:{name}"
 
 
-def record(id, owner="ann", stream=None):
-    return TurnRecord(id, key_for(owner, stream or id), owner, stream or id, "message", "model")
+def record(id, owner="ann"):
+    """A turn on a stream of its own."""
+    return records.record(id, owner=owner, stream=id)
 
 
 def numbered(start, stop, size=0):
@@ -33,7 +28,7 @@ def numbered(start, stop, size=0):
 
 def batch(id, start, stop, size=0):
     events = pack_events(numbered(start, stop, size)) if stop > start else b""
-    return Batch(id, "me", True, start, stop, events)
+    return records.batch(start, stop, id, renew=True)._replace(events=events)
 
 
 def ending(id, stored, keep=LONG, **debts):
@@ -44,19 +39,9 @@ def ending(id, stored, keep=LONG, **debts):
 
 def events_of(fetch, id, position=0):
     """Return an ended turn's events after `position`, as `read` or `follow` gives them."""
-    events, has_ended = [], False
-    while not has_ended:
-        for chunk in fetch({id: position})[id]:
-            unpacked = unpack_events(chunk.events)
-            assert not unpacked or len(unpacked) >= chunk.stop - position, "a hole"
-            events += unpacked[position - chunk.stop :]
-            position, has_ended = chunk.stop, bool(chunk.ending)
+    events, has_ended = records.replay(SimpleNamespace(read=fetch), id, position)
+    assert has_ended
     return events
-
-
-def compact(store):
-    while store.compact():
-        pass
 
 
 @contextmanager

@@ -61,6 +61,7 @@ class Connections:
 
     def close(self) -> None:
         """Close the connections that are not in use."""
+        self._primary.close()
         if (pool := self._pool.peek()) is not None:
             with suppress(IndexError):
                 while True:

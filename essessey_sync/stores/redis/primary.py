@@ -3,7 +3,7 @@
 import copy
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
@@ -44,6 +44,9 @@ class Primary:
     def is_at(self, connection: Any) -> bool:
         """Whether an open connection still leads to the primary, as far as anyone has said."""
         return True
+
+    def close(self) -> None:
+        """Close any idle connections that finding the primary needed."""
 
     def _open(self, address: Address | None = None) -> Any:
         place = {"host": address[0], "port": address[1]} if address else {}
@@ -123,8 +126,7 @@ class _SentinelMaster(Primary):
         super().__init__(pool)
         is_tls = issubclass(pool.connection_class, redis.SSLConnection)
         self._connection_class = redis.SSLConnection if is_tls else redis.Connection
-        self._sentinel = copy.copy(sentinel)
-        self._sentinel.sentinels = [_with_timeouts(client) for client in sentinel.sentinels]
+        self._sentinel = _with_clients(sentinel, map(_with_timeouts, sentinel.sentinels))
         self._name = name
         self._address: Address | None = None
         self._next_check = -math.inf
@@ -132,7 +134,10 @@ class _SentinelMaster(Primary):
     def connect(self) -> Any:
         self._check()
         if self._address is None:
-            raise redis.ConnectionError(f"no sentinel answered with a primary for {self._name!r}")
+            raise redis.ConnectionError(
+                f"no sentinel named a primary for {self._name!r}. Check that name, and the "
+                "sentinels' addresses and password."
+            )
         return self._open(self._address)
 
     def is_at(self, connection: Any) -> bool:
@@ -140,12 +145,19 @@ class _SentinelMaster(Primary):
             self._check()
         return (connection.host, connection.port) == self._address
 
+    def close(self) -> None:
+        for client in self._sentinel.sentinels:
+            client.connection_pool.disconnect(inuse_connections=False)
+
     def _check(self) -> None:
         """Sentinels that are down leave the address as it was, and are not waited for often."""
         started = time.monotonic()
         self._next_check = started + _SENTINEL_OUTAGE_SECONDS
+        # Discovery reorders the list of sentinels, and two threads that shared it could drop one.
+        sentinel = _with_clients(self._sentinel, self._sentinel.sentinels)
         with suppress(MasterNotFoundError):  # Its text may show a sentinel's password.
-            self._address = self._sentinel.discover_master(self._name)
+            self._address = sentinel.discover_master(self._name)
+        self._sentinel = sentinel
         waited = time.monotonic() - started
         if self._address is None or waited < self.timeout:
             self._next_check = started + _SENTINEL_CHECK_SECONDS
@@ -222,6 +234,12 @@ def _settings_of(pool: Any) -> dict[str, Any]:
     for name in ("socket_timeout", "socket_connect_timeout"):
         settings[name] = settings.get(name) or TIMEOUT
     return settings
+
+
+def _with_clients(sentinel: Any, clients: Iterable[redis.Redis]) -> Any:
+    sentinel = copy.copy(sentinel)
+    sentinel.sentinels = list(clients)
+    return sentinel
 
 
 def _with_timeouts(client: redis.Redis) -> redis.Redis:
