@@ -131,6 +131,12 @@ class TurnNotFound(EssesseyError, LookupError):
     code = "turn_not_found"
 
 
+class TooLong(EssesseyError, ValueError):
+    """An owner, an id or a turn's metadata is over its size limit."""
+
+    code = "too_long"
+
+
 class TurnInProgress(EssesseyError):
     """The stream already has a live turn."""
 

@@ -11,18 +11,17 @@ from essessey_sync import sse
 from essessey_sync.core.extras import needs_extra
 from essessey_sync.errors import ConfigurationError, EssesseyError
 from essessey_sync.hub.host import Host, Request
-from essessey_sync.hub.hub import Hub, lazy_runtime
+from essessey_sync.hub.hub import Hub, Store, lazy_runtime
 from essessey_sync.hub.runtime import Runtime
 from essessey_sync.hub.settings import Options, Settings
-from essessey_sync.stores import EventStore
 from essessey_sync.wsgi.answer import (
     ERROR_STATUSES,
     Answer,
-    Streamable,
     client_answer,
     error_answer,
     stream_answer,
 )
+from essessey_sync.wsgi.reader import Streamable
 from essessey_sync.wsgi.request import read_request
 
 with needs_extra("flask"):
@@ -46,7 +45,7 @@ class FlaskHub(Hub):
     def __init__(
         self,
         app: Flask | None = None,
-        store: EventStore | str = "memory://",
+        store: Store = "memory://",
         **options: Unpack[Options],
     ) -> None:
         if app is not None and not isinstance(app, Flask):
@@ -70,7 +69,7 @@ class FlaskHub(Hub):
         app.extensions.setdefault("essessey", {})[self] = state
         self._apps.add(app)
 
-    def _runtime(self) -> Runtime:
+    def runtime(self) -> Runtime:
         apps = [current_app] if has_app_context() else list(self._apps)
         if len(apps) != 1 or self not in apps[0].extensions.get("essessey", ()):
             raise ConfigurationError(

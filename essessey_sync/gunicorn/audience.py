@@ -6,7 +6,7 @@ from time import monotonic
 
 from essessey_sync.gunicorn.pacer import Pacer
 from essessey_sync.gunicorn.reader_socket import DONE, LIVE, ReaderSocket
-from essessey_sync.hub.log import TurnLog
+from essessey_sync.hub.turn_log import TurnLog
 from essessey_sync.sse.response import HEARTBEAT
 
 _MAX_INLINE_WRITES = 32  # More would hold up the log's writer for longer than waking the pump.

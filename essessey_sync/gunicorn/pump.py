@@ -13,13 +13,14 @@ from essessey_sync.gunicorn.audience import Audience
 from essessey_sync.gunicorn.pacer import Pacer
 from essessey_sync.gunicorn.reader_socket import BEHIND, DONE, LIVE, ReaderSocket
 from essessey_sync.hub.cursor import Cursor
-from essessey_sync.hub.log import Rendering, TurnLog
+from essessey_sync.hub.turn_log import Rendering, TurnLog
 from essessey_sync.sse.response import HEARTBEAT
 
 logger = logging.getLogger(__name__)
 
-_MAX_TICK_SECONDS = 1.0
-_LINGER_SECONDS = 2.0  # For the client to close first. If it were still sending, we would reset it.
+_MAX_CHECK_SECONDS = 1.0
+# For the client to close first. If we closed while it was still sending, it would get a reset.
+_CLOSE_WAIT_SECONDS = 2.0
 _FAILURE_PAUSE_SECONDS = 0.1
 
 
@@ -43,7 +44,7 @@ class Pump:
         self._audiences: dict[Rendering, Audience] = {}
         self._joined: dict[ReaderSocket, int] = {}  # With the events that each is registered for.
         self._waiting: set[ReaderSocket] = set()  # Those that are not live.
-        self._tick = _MAX_TICK_SECONDS
+        self._check_interval = _MAX_CHECK_SECONDS
         start_thread("pump", self._loop)
 
     @property
@@ -61,8 +62,7 @@ class Pump:
         connection.rendering.encode_until(cursor.position)  # Or the next event's writer would.
         connection.write(len(log.events), HEARTBEAT)  # Proxies hold the headers until a body comes.
         self._changed(connection)
-        if (on_first_read := log.on_first_read) is not None:
-            on_first_read()
+        log.note_read()
 
     def _wake(self) -> None:
         if not self._woken:
@@ -75,7 +75,7 @@ class Pump:
         self._wake()
 
     def _loop(self) -> None:
-        ticked_at = wait = 0.0
+        checked_at = wait = 0.0
         while True:
             try:
                 for key, events in self._selector.select(wait):
@@ -87,10 +87,10 @@ class Pump:
                 next_round = self._pacer.run_round()
                 for _ in range(len(self._changes)):
                     self._update(self._changes.popleft())
-                if (now := time.monotonic()) >= ticked_at + self._tick:
-                    ticked_at = now
+                if (now := time.monotonic()) >= checked_at + self._check_interval:
+                    checked_at = now
                     self._keep_time(now)
-                wait = next_round or ticked_at + self._tick - now
+                wait = next_round or checked_at + self._check_interval - now
             except Exception:
                 logger.exception("The pump failed, and goes on.")
                 time.sleep(_FAILURE_PAUSE_SECONDS)
@@ -127,7 +127,9 @@ class Pump:
 
     def _join(self, connection: ReaderSocket) -> None:
         settings = connection.cursor.settings
-        self._tick = min(self._tick, settings.heartbeat / 2, settings.stall_timeout / 2)
+        self._check_interval = min(
+            self._check_interval, settings.heartbeat / 2, settings.stall_timeout / 2
+        )
         if connection.rendering not in self._audiences:
             audience = Audience(connection.log, settings.heartbeat, self._pacer, self._changed)
             self._audiences[connection.rendering] = audience
@@ -151,7 +153,7 @@ class Pump:
                 # has taken some bytes.
                 self._resume(connection)
             behind = connection.state is BEHIND
-            patience = connection.cursor.settings.stall_timeout if behind else _LINGER_SECONDS
+            patience = connection.cursor.settings.stall_timeout if behind else _CLOSE_WAIT_SECONDS
             if connection in self._waiting and now - connection.waiting_since > patience:
                 self._close(connection)
 

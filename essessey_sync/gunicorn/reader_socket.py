@@ -7,7 +7,7 @@ from time import monotonic
 
 from essessey_sync.errors import CannotResume
 from essessey_sync.hub.cursor import Cursor
-from essessey_sync.hub.log import Rendering, TurnLog
+from essessey_sync.hub.turn_log import Rendering, TurnLog
 
 logger = logging.getLogger(__name__)
 

@@ -5,6 +5,7 @@ import resource
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from essessey_sync import sse
@@ -13,8 +14,8 @@ from essessey_sync.core.protocols import close_if_closable
 from essessey_sync.core.threads import start_thread
 from essessey_sync.gunicorn import internals
 from essessey_sync.gunicorn.pump import Pump
-from essessey_sync.gunicorn.stopping import Stopping
 from essessey_sync.gunicorn.unwrap import innermost, name_of
+from essessey_sync.hub import shutdown
 from essessey_sync.hub.cursor import Cursor
 from essessey_sync.wsgi.request import HAS_ROOM, STREAMS_A_TURN
 
@@ -64,6 +65,9 @@ class Worker(internals.Base):
         pump = self._pump.peek()
         return 0 if pump is None else pump.size
 
+    def _has_streams(self) -> bool:
+        return self._held() > 0
+
     def _has_room(self) -> bool:
         return self._held() < self._capacity
 
@@ -98,12 +102,16 @@ class Worker(internals.Base):
             self.log.warning("Streams are each holding a request thread, because %s.", cause)
 
     def run(self) -> None:
-        stopping, requests_over = Stopping(self.notify, self._held), threading.Event()
+        requests_over = threading.Event()
+
+        def has_requests() -> bool:
+            return not requests_over.is_set()
 
         def drain() -> None:
             while self.alive and not requests_over.wait(_POLL_SECONDS):
                 pass
-            stopping.gracefully(self.cfg.graceful_timeout, requests_over.is_set)
+            seconds = self.cfg.graceful_timeout
+            self._stay_alive_for(partial(shutdown.drain, seconds, has_requests, self._has_streams))
 
         # On a thread, because gunicorn spends the graceful timeout waiting for its requests.
         draining = start_thread("drain", drain)
@@ -112,8 +120,15 @@ class Worker(internals.Base):
             requests_over.set()
             draining.join()
         except BaseException:  # QUIT, INT or ABRT: there is no grace.
-            stopping.at_once(_QUIT_SECONDS)
+            shutdown.end_all(_QUIT_SECONDS, self._has_streams)
             raise
+
+    def _stay_alive_for(self, work: Callable[[], None]) -> None:
+        """Keep telling the arbiter that we live, or it would kill the worker at `--timeout`."""
+        working = start_thread("closer", work)
+        while working.is_alive():
+            self.notify()
+            working.join(_POLL_SECONDS)
 
 
 def _raise_descriptor_limit() -> int:

@@ -7,8 +7,8 @@ from queue import Empty, SimpleQueue
 from essessey_sync.core.event import Event
 from essessey_sync.core.protocols import BATCH_LIMIT, Encoding, WaitingSource
 from essessey_sync.errors import CannotResume
-from essessey_sync.hub.log import Rendering, TurnLog
 from essessey_sync.hub.settings import Settings
+from essessey_sync.hub.turn_log import Rendering, TurnLog
 
 _CHUNK_BYTES = 1024 * 1024
 
@@ -103,8 +103,7 @@ class Cursor(WaitingSource):
         log = self.log
         if log is None:
             return None
-        if (on_first_read := log.on_first_read) is not None:
-            on_first_read()
+        log.note_read()
         if len(log.events) > self.position:
             return log
         deadline = None if timeout is None else time.monotonic() + timeout

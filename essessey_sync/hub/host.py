@@ -12,19 +12,23 @@ class Request(NamedTuple):
     last_event_id: str | None
     from_event_source: bool
     has_sibling_workers: bool
+    started: set[str]  # The ids of the turns that this request has created.
 
 
 class Host:
     """The defaults, for a hub outside any framework."""
 
     def context(self) -> AbstractContextManager[object]:
-        """Return what to enter around a producer, a tool or a callback."""
+        """Return what to enter, on any thread, around a producer, a tool or a callback.
+
+        It may take along some of the calling thread's state, such as its language.
+        """
         return nullcontext()
 
     def request(self) -> Request | None:
         """Return the request that this thread is serving, if any."""
         return None
 
-    def when_ready(self, start: Callable[[], None], give_up: Callable[[], None]) -> None:
-        """Call `start` once a new thread would see what this one has done, or else `give_up`."""
-        start()
+    def after_commit(self, committed: Callable[[], None], rolled_back: Callable[[], None]) -> bool:
+        """If this thread is in a transaction, call one of the two at its end, and return True."""
+        return False

@@ -2,28 +2,31 @@
 
 import logging
 import time
-from collections.abc import Iterable
-from contextlib import suppress
-from typing import Unpack
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, Unpack
 
 from essessey_sync import stores
 from essessey_sync.core.process import PerProcess
 from essessey_sync.core.protocols import Sink
-from essessey_sync.errors import ConfigurationError, EssesseyError, StoreUnavailable, TurnNotFound
-from essessey_sync.hub import shutdown
+from essessey_sync.errors import ConfigurationError, StoreUnavailable, TurnNotFound
+from essessey_sync.hub import failures, shutdown
+from essessey_sync.hub.debts import Handler
 from essessey_sync.hub.host import Host, Request
-from essessey_sync.hub.names import Name, Owner, is_turn_id, name_text, owner_text
-from essessey_sync.hub.publisher import Job, OnFinish
+from essessey_sync.hub.job import OnFinish, make_job
+from essessey_sync.hub.names import Name, Owner, is_turn_id, metadata_text, name_text, owner_text
 from essessey_sync.hub.runtime import Runtime
-from essessey_sync.hub.settings import Options, Settings
-from essessey_sync.hub.turn import NoTurn, Turn, make_job
+from essessey_sync.hub.settings import Callback, Options, Settings, require_plain, require_positive
+from essessey_sync.hub.turn import NoTurn, Turn
+from essessey_sync.hub.turn_log import TurnLog
 from essessey_sync.message.outbox import split_event_id
 from essessey_sync.message.publisher import Producer, mint_id
 from essessey_sync.stores import EventStore
-from essessey_sync.stores.base import key_for
-from essessey_sync.stores.turns import TurnRecord
+from essessey_sync.stores.turns import Duty, TurnRecord, TurnStore, key_for
 
 logger = logging.getLogger(__name__)
+
+Store = EventStore | TurnStore | str
 
 
 class Hub:
@@ -32,7 +35,7 @@ class Hub:
     It opens nothing until it is used, and starts afresh in a forked child.
     """
 
-    def __init__(self, store: EventStore | str = "memory://", **options: Unpack[Options]) -> None:
+    def __init__(self, store: Store = "memory://", **options: Unpack[Options]) -> None:
         self._state = lazy_runtime(store, Settings.from_options(options), Host())
 
     def create(
@@ -42,13 +45,31 @@ class Hub:
         stream_id: Name | None = None,
         message_id: Name | None = None,
         model: str = "",
+        metadata: Any = None,
         replace: bool = False,
+        enqueue: Callable[[Turn], object] | None = None,
+        claim_timeout: float | None = None,
     ) -> Turn:
         """Reserve the stream's next turn, for `turn.start` or `hub.run`.
 
         Raises `TurnInProgress` if one is live, unless `replace` says to cancel that one.
+        `enqueue(turn)` is called at once, or at the commit if there is a transaction.
         """
-        return self._create(None, owner, stream_id, message_id, model, replace)
+        if enqueue is not None:
+            require_plain("enqueue", enqueue)
+        if claim_timeout is not None:
+            require_positive("claim_timeout", claim_timeout)
+        runtime, request = self._enter()
+        record = _new_record(runtime, owner, stream_id, message_id, model, metadata)
+        if (instead := _instead_of_a_new_turn(runtime, request, record, stream_id)) is not None:
+            return instead
+        # A script may be gone the moment after, but a server stays to take the next step.
+        in_steps = request is not None or enqueue is not None
+        timeout = claim_timeout or runtime.settings.claim_timeout
+        runtime.reserve(record, timeout, replace=replace, in_steps=in_steps)
+        turn = _started_by(request, Turn(runtime, record))
+        _queue(turn, enqueue)
+        return turn
 
     def start(
         self,
@@ -58,6 +79,7 @@ class Hub:
         stream_id: Name | None = None,
         message_id: Name | None = None,
         model: str = "",
+        metadata: Any = None,
         replace: bool = False,
         sinks: Iterable[Sink] = (),
         on_finish: OnFinish | None = None,
@@ -65,7 +87,12 @@ class Hub:
     ) -> Turn:
         """Create a turn, and run `produce(pub)` on a thread."""
         job = make_job(produce, sinks, on_finish, max_duration)
-        return self._create(job, owner, stream_id, message_id, model, replace)
+        runtime, request = self._enter()
+        record = _new_record(runtime, owner, stream_id, message_id, model, metadata)
+        if (instead := _instead_of_a_new_turn(runtime, request, record, stream_id)) is not None:
+            return instead
+        runtime.create_claimed(record, job, replace=replace).start()
+        return _started_by(request, Turn(runtime, record))
 
     def run(
         self,
@@ -75,19 +102,20 @@ class Hub:
         sinks: Iterable[Sink] = (),
         on_finish: OnFinish | None = None,
         max_duration: float | None = None,
-    ) -> None:
+    ) -> bool:
         """Produce a created turn on this thread, in any process, and raise what `produce` raises.
 
-        Returns quietly if the turn is already claimed or over, or when it is cancelled.
+        Returns whether it ran the producer. It does not if the turn is already claimed or over.
         """
         job = make_job(produce, sinks, on_finish, max_duration)
         if not (isinstance(turn_id, str) and is_turn_id(turn_id)):
             raise ValueError("turn_id must be the `id` of a turn from hub.create().")
-        runtime = self._runtime()
-        if (run := runtime.claim(turn_id, job, limited=False)) is not None:
-            run.produce_here()
-        elif not runtime.store.shared and runtime.store.lookup(turn_id) is None:
-            logger.warning("Turn %s is not in this process's memory:// store.", turn_id)
+        runtime = self.runtime()
+        run = runtime.claim(turn_id, job)
+        if run is not None and run.produce_here():
+            return True
+        logger.warning("Turn %s was not run: %s.", turn_id, _why_not_run(runtime, turn_id))
+        return False
 
     def get(self, stream_id: Name, *, owner: Owner) -> Turn:
         """Return the stream's newest turn, or raise `TurnNotFound`."""
@@ -100,83 +128,61 @@ class Hub:
         """Return the stream's newest turn or None. `live` passes over one that has ended."""
         key = key_for(owner_text(owner), name_text("stream_id", stream_id))
         runtime, _ = self._enter()
-        runtime.keeper.ensure_running()
+        runtime.keep_watch()
         # A turn that runs here can be followed and stopped even if the store is down or lost it.
         try:
             record = runtime.store.newest(key) or runtime.local_record(key)
         except StoreUnavailable:
             if (record := runtime.local_record(key)) is None:
                 raise
-        return None if record is None or (live and record.ended) else Turn(runtime, record)
+        return None if record is None or (live and record.ending) else Turn(runtime, record)
 
     def stats(self) -> dict[str, int]:
         """Return this process's counts, for a health page. It does not touch the store."""
-        runtime = self._runtime()
-        readers = runtime.readers.all()
-        return {
-            "live_turns": len(runtime.runs),
-            "readers": len(readers),
-            "taken_over": sum(cursor.taken_over for cursor in readers),
-            "store_backlog": runtime.keeper.writer.backlog(),
-        }
+        return self.runtime().stats()
 
     def close(self, timeout: float | None = None) -> None:
         """Give producers `timeout` seconds, end the rest with a `shutdown` error, and flush."""
-        runtime = self._runtime()
+        runtime = self.runtime()
         grace = runtime.settings.shutdown_grace if timeout is None else timeout
-        runtime.close(time.monotonic() + grace)
+        shutdown.close(runtime, time.monotonic() + grace)
 
-    def _runtime(self) -> Runtime:
+    def runtime(self) -> Runtime:
+        """The hub's state in this process. It is for a framework's subclass to override."""
         return self._state.get()
 
     def _enter(self) -> tuple[Runtime, Request | None]:
-        runtime = self._runtime()
+        runtime = self.runtime()
         request = runtime.host.request()
         if request is not None and request.has_sibling_workers and not runtime.store.shared:
             raise ConfigurationError(
                 "This server runs several worker processes, and with memory:// one cannot resume "
                 "or stop another's turn. Use a store such as sqlite:///turns.db or redis://."
             )
+        shutdown.close_before_uvicorn_dies()
         return runtime, request
 
-    def _create(
-        self,
-        job: Job | None,
-        owner: Owner,
-        stream_id: Name | None,
-        message_id: Name | None,
-        model: str,
-        replace: bool,
-    ) -> Turn:
-        scope = owner_text(owner)
-        stream = mint_id() if stream_id is None else name_text("stream_id", stream_id)
-        message = mint_id("msg_") if message_id is None else name_text("message_id", message_id)
-        record = TurnRecord(mint_id(), key_for(scope, stream), scope, stream, message, str(model))
-        runtime, request = self._enter()
-        if request is not None and request.method == "HEAD":
-            return NoTurn(runtime, record)
-        if request is not None and request.method == "GET" and request.last_event_id:
-            return _reconnect(runtime, record, request.last_event_id, any_stream=stream_id is None)
-        try:
-            run = runtime.create(record, job, replace=replace)
-        except StoreUnavailable as outage:
-            outage.while_starting = True
-            raise
-        if run is not None:
-            runtime.launch(run)
-        return Turn(runtime, record, is_new=True)
 
-
-def lazy_runtime(store: EventStore | str, settings: Settings, host: Host) -> PerProcess[Runtime]:
+def lazy_runtime(store: Store, settings: Settings, host: Host) -> PerProcess[Runtime]:
     opened = stores.from_url(store) if isinstance(store, str) else store
-    if not hasattr(opened, "_turns"):
+    if not isinstance(opened, TurnStore):
         raise ConfigurationError(
-            "A hub's store is a URL, or an InMemoryEventStore, SQLiteEventStore or "
-            f"RedisEventStore, not {type(store).__name__}."
+            f"A hub's store is a URL or one of essessey_sync.stores, not {type(store).__name__}."
         )
 
+    def call(callback: Callback, record: TurnRecord, log: TurnLog | None) -> None:
+        with host.context():
+            callback(Turn(state.get(), record, log))
+
     def make() -> Runtime:
-        runtime = Runtime(opened, settings, host, _report_lost, state.get)
+        callbacks: dict[Duty, Callback | None] = {
+            "on_end": settings.on_end,
+            "on_lost": settings.on_lost,
+        }
+        handlers: dict[Duty, Handler] = {
+            duty: partial(call, callback) for duty, callback in callbacks.items() if callback
+        }
+        runtime = Runtime(opened, settings, host, handlers, state.get)
         shutdown.register(runtime)
         return runtime
 
@@ -184,27 +190,83 @@ def lazy_runtime(store: EventStore | str, settings: Settings, host: Host) -> Per
     return state
 
 
-def _reconnect(runtime: Runtime, wanted: TurnRecord, event_id: str, *, any_stream: bool) -> Turn:
-    """Give an EventSource that repeats its starting request the turn that it was reading."""
-    turn_id, _ = split_event_id(event_id)
-    runtime.keeper.ensure_running()
+def _new_record(
+    runtime: Runtime,
+    owner: Owner,
+    stream_id: Name | None,
+    message_id: Name | None,
+    model: str,
+    metadata: Any,
+) -> TurnRecord:
+    scope = owner_text(owner)
+    stream = mint_id() if stream_id is None else name_text("stream_id", stream_id)
+    return TurnRecord(
+        id=mint_id(),
+        stream_key=key_for(scope, stream),
+        owner=scope,
+        stream_id=stream,
+        message_id=mint_id("msg_") if message_id is None else name_text("message_id", message_id),
+        model=name_text("model", str(model)),
+        started_at=time.time(),
+        metadata=metadata_text(metadata),
+        has_on_end=runtime.settings.on_end is not None,
+    )
+
+
+def _instead_of_a_new_turn(
+    runtime: Runtime, request: Request | None, wanted: TurnRecord, stream_id: Name | None
+) -> Turn | None:
+    """A HEAD starts no turn, and an EventSource that reconnects gets the one that it was reading."""
+    if request is None:
+        return None
+    if request.method == "HEAD":
+        return NoTurn(runtime, wanted)
+    if request.method != "GET" or not request.last_event_id:
+        return None
+    turn_id, _ = split_event_id(request.last_event_id)
+    runtime.keep_watch()
     record = runtime.store.lookup(turn_id) if is_turn_id(turn_id) else None
     if (
         record
         and record.owner == wanted.owner
-        and (any_stream or record.stream_id == wanted.stream_id)
+        and (stream_id is None or record.stream_id == wanted.stream_id)
     ):
         return Turn(runtime, record)
     return NoTurn(runtime, wanted)
 
 
-def _report_lost(runtime: Runtime, record: TurnRecord) -> None:
-    turn, on_lost = Turn(runtime, record), runtime.settings.on_lost
-    with suppress(EssesseyError, TimeoutError):  # Lets this process's log catch up, if it can.
-        turn.result(runtime.settings.lease)
-    try:
-        if on_lost is not None:
-            with runtime.host.context():
-                on_lost(turn)
-    except BaseException:  # Even a SystemExit must not cost the next turn its call.
-        logger.exception("on_lost failed for turn %s.", record.id)
+def _started_by(request: Request | None, turn: Turn) -> Turn:
+    if request is not None:
+        request.started.add(turn.id)
+    return turn
+
+
+def _queue(turn: Turn, enqueue: Callable[[Turn], object] | None) -> None:
+    """Hand a created turn on, at the commit if there is a transaction, or fail it at a rollback."""
+    runtime = turn.runtime
+
+    def hand_on() -> None:
+        if enqueue is not None:
+            with turn:
+                enqueue(turn)
+
+    def committed() -> None:
+        hand_on()
+        runtime.reservations.end_preparing(turn.id)
+
+    def rolled_back() -> None:
+        runtime.fail_unclaimed(turn.id, failures.ROLLED_BACK)
+
+    if not runtime.settings.eager and runtime.host.after_commit(committed, rolled_back):
+        runtime.reservations.begin_preparing(turn.id)
+    else:
+        hand_on()
+
+
+def _why_not_run(runtime: Runtime, turn_id: str) -> str:
+    record = runtime.store.lookup(turn_id)
+    if record is not None:
+        return f"it has ended ({record.ending})" if record.ending else "it is already claimed"
+    if runtime.store.shared:
+        return "the store does not have it, so it has expired or was created on another store"
+    return "it is not in this process's memory:// store"

@@ -1,8 +1,11 @@
-"""Owners, stream ids and turn ids, as users give them."""
+"""Owners, ids and metadata, as users give them."""
 
 import enum
 import re
 from uuid import UUID
+
+from essessey_sync.core.jsontext import encode
+from essessey_sync.errors import TooLong
 
 
 class Anyone(enum.Enum):
@@ -17,6 +20,9 @@ ANYONE = Anyone.ANYONE
 
 Name = str | int | UUID
 Owner = Name | Anyone
+
+MAX_NAME_BYTES = 1024
+MAX_METADATA_BYTES = 16 * 1024
 
 is_turn_id = re.compile(r"[A-Za-z0-9_-]{22}").fullmatch
 
@@ -37,4 +43,17 @@ def name_text(what: str, name: object) -> str:
             f"{what} must be a str, an int or a UUID, not {type(name).__name__}. "
             "For a user or a row, pass its id."
         )
-    return str(name)
+    text = str(name)
+    if len(text) > MAX_NAME_BYTES or len(text.encode(errors="surrogatepass")) > MAX_NAME_BYTES:
+        raise TooLong(f"{what} is over the limit of {MAX_NAME_BYTES} bytes.")
+    return text
+
+
+def metadata_text(metadata: object) -> str:
+    data = encode({} if metadata is None else metadata)
+    if len(data) > MAX_METADATA_BYTES:
+        raise TooLong(
+            f"metadata is {len(data)} bytes of JSON, and the limit is {MAX_METADATA_BYTES}. "
+            "Keep the data in your database, and pass its id."
+        )
+    return data.decode()

@@ -5,8 +5,8 @@ import weakref
 
 from essessey_sync.errors import TooManyReaders
 from essessey_sync.hub.cursor import Cursor
-from essessey_sync.hub.log import TurnLog
 from essessey_sync.hub.settings import Settings
+from essessey_sync.hub.turn_log import TurnLog
 
 
 class Readers:
@@ -43,6 +43,12 @@ class Readers:
                 logs.add(log)
         for log in logs:
             log.notify()
+
+    def release_waiting(self) -> None:
+        """Let go of those who hold a thread while they wait for a turn that has not ended."""
+        for cursor in self.all():
+            if not cursor.taken_over and (log := cursor.log) is not None and not log.ended:
+                cursor.close()
 
     def _remove(self, cursor: Cursor, log: TurnLog) -> None:
         with self._lock:

@@ -1,35 +1,40 @@
 """One hub's state in one process."""
 
-import contextvars
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
-from essessey_sync.core.threads import start_thread
+from essessey_sync.core.threads import wait_for
 from essessey_sync.errors import HubClosed, StoreUnavailable, TooManyTurns, TurnInProgress
-from essessey_sync.hub import verdicts
+from essessey_sync.hub import failures
+from essessey_sync.hub.debts import Debts, Handler
+from essessey_sync.hub.follower import Follower
 from essessey_sync.hub.health import Health
 from essessey_sync.hub.host import Host
+from essessey_sync.hub.job import Job
 from essessey_sync.hub.keeper import Keeper
-from essessey_sync.hub.lease import Lease
-from essessey_sync.hub.logs import Logs
-from essessey_sync.hub.publisher import Job
 from essessey_sync.hub.readers import Readers
-from essessey_sync.hub.run import Run
+from essessey_sync.hub.replica import Replica
+from essessey_sync.hub.replicator import Replicator
+from essessey_sync.hub.reservations import Reservations
+from essessey_sync.hub.run import Run, Services
 from essessey_sync.hub.settings import Settings
+from essessey_sync.hub.timers import timer_service
 from essessey_sync.message.parsed import ErrorInfo
 from essessey_sync.message.publisher import mint_id
-from essessey_sync.stores import EventStore
-from essessey_sync.stores.turns import TurnRecord
+from essessey_sync.stores.turns import Duty, Notices, TurnRecord, TurnStore
 
 logger = logging.getLogger(__name__)
 
-CANCEL_WAIT_SECONDS = 5.0
-_ENDING_SECONDS = 3.0  # At shutdown, for `on_finish` and the last write.
-_POLL_SECONDS = 0.02
+_CANCEL_WAIT_SECONDS = 5.0
 _NO_JOB = Job(lambda pub: None)
+
+# At an exit:
+_LAST_WRITES_SECONDS = 3.0
+_LEAST_SECONDS_A_SAVE = 0.05  # Saves may queue for a few connections, so their times are added up.
+_OUTAGE_SECONDS = 1.0
 
 
 class Runtime:
@@ -37,172 +42,294 @@ class Runtime:
 
     def __init__(
         self,
-        store: EventStore,
+        store: TurnStore,
         settings: Settings,
         host: Host,
-        report_lost: Callable[["Runtime", TurnRecord], None],
+        handlers: Mapping[Duty, Handler],
         in_this_process: Callable[[], "Runtime"],
     ) -> None:
-        self.store = store._turns
+        self.store = store
         self.settings = settings
         self.host = host
         self.in_this_process = in_this_process  # This runtime, or its successor after a fork.
-        self.runs: dict[str, Run] = {}
+        self.runs: dict[str, Run] = {}  # Those that have not ended.
         health = Health(settings.lease)
-        self.logs = Logs(self.store, settings, health)
+        self.follower = Follower(store, settings, health)
         self.readers = Readers(settings)
-        self.keeper = Keeper(
-            self.store, settings, health, self.runs, lambda: self.busy, self._reaped
+        self.reservations = Reservations(store, settings, self._end_unclaimed)
+        self._debts = Debts(store, settings, handlers, lambda: self._keeper.service.wake())
+        self._replicator = Replicator(store, settings, health, self._has_runs)
+        self._timers = timer_service(self.runs, self._has_runs)
+        self._keeper: Keeper = Keeper(
+            store, settings, health, self._debts, self.reservations, self._has_turns, self._act_on
         )
-        self._report_lost = report_lost
-        self._close_store = store.close
-        self._reports: set[object] = set()  # One for each thread that is calling `on_lost`.
-        self._lock = threading.Lock()  # Guards the two below.
+        self._services = Services(settings, host, self._replicator, self._debts, self._on_change)
+        self._lock = threading.Lock()  # Guards the four below.
         self._starting = 0
         self._closed = False
+        self._overstaying: set[Run] = set()  # Ended, with a thread that is still in user code.
+        self._seconds_a_save = 0.0  # A moving average.
 
     @property
-    def busy(self) -> bool:
-        """Whether the process has work that an exit should wait for."""
-        return bool(self._starting or self.runs or self._reports)
+    def is_busy(self) -> bool:
+        """Whether the process has turns or callbacks that an exit should wait for."""
+        return self._has_runs() or bool(self._unsaved())
 
-    def create(self, record: TurnRecord, job: Job | None, *, replace: bool) -> Run | None:
-        """Reserve the stream's next turn, and claim it in the same step if there is a job."""
+    @property
+    def owes_the_store(self) -> bool:
+        return bool(self._replicator.replicas or self.reservations or self._debts.has_outcomes)
+
+    def stats(self) -> dict[str, int]:
+        readers = self.readers.all()
+        return {
+            "live_turns": len(self.runs) + len(self._overstaying),
+            "readers": len(readers),
+            "taken_over": sum(cursor.taken_over for cursor in readers),
+            "store_backlog": sum(
+                replica.backlog + replica.has_ending_to_write
+                for replica in self._replicator.replicas
+            ),
+        }
+
+    def keep_watch(self) -> None:
+        """Have this process reap dead turns and pay their debts from now on."""
+        self._keeper.service.ensure_running()
+
+    def local_record(self, stream_key: str) -> TurnRecord | None:
+        """Return the stream's turn if it runs here, without asking the store."""
+        records = (run.replica.record for run in self.runs.copy().values())
+        return next((record for record in records if record.stream_key == stream_key), None)
+
+    # Starting
+
+    def reserve(
+        self, record: TurnRecord, claim_timeout: float, *, replace: bool, in_steps: bool
+    ) -> None:
+        """Create a turn for someone to claim. `in_steps` leaves it to `Reservations` at first."""
+        lease = min(claim_timeout, self.settings.lease_term) if in_steps else claim_timeout
+        with self._admission(limited=False, runs_here=False):
+            self._create(record, "", lease, replace)
+            if lease < claim_timeout:
+                self.reservations.add(record.id, claim_timeout)
+
+    def create_claimed(self, record: TurnRecord, job: Job, *, replace: bool) -> Run:
+        with self._admission(limited=True):
+            holder = mint_id()
+            asked_at = self._create(record, holder, self.settings.lease_term, replace)
+            return self._begin(record, holder, asked_at, job)
+
+    def claim_or_fail(self, turn_id: str, job: Job) -> Run | None:
+        """Claim a turn for a view. If that is refused, the stream is freed for the retry."""
+        holder = mint_id()
+        try:
+            with self._admission(limited=True):
+                return self._claim(turn_id, holder, job)
+        except (TooManyTurns, HubClosed) as refusal:
+            is_closed = isinstance(refusal, HubClosed)
+            self.fail_unclaimed(turn_id, failures.SHUTDOWN if is_closed else failures.NO_ROOM)
+            raise
+        except StoreUnavailable as outage:
+            outage.while_starting = True
+            self.reservations.abandon(turn_id, failures.START_REFUSED, holder)
+            raise
+
+    def claim(self, turn_id: str, job: Job) -> Run | None:
+        """Claim a turn for a task. Returns None if it is already claimed or over."""
+        with self._admission(limited=False):
+            return self._claim(turn_id, mint_id(), job)
+
+    def _create(self, record: TurnRecord, holder: str, lease: float, replace: bool) -> float:
+        """Returns a time at which the lease had not begun yet."""
         settings = self.settings
-        holder, hold = (mint_id(), settings.hold) if job else ("", settings.claim_timeout)
-        patience = time.monotonic() + max(settings.lease, CANCEL_WAIT_SECONDS)
-        with self._admission(limited=job is not None):
+        patience = time.monotonic() + max(settings.lease, _CANCEL_WAIT_SECONDS)
+        try:
             while True:
                 asked_at = time.monotonic()
-                live = self.store.create(record, holder, hold, settings.ttl)
-                if live is None:
-                    return job and self._begin(record, holder, asked_at, job)
+                live = self.store.create(record, holder, lease, settings.ttl)
+                if not isinstance(live, TurnRecord):
+                    return asked_at
                 if asked_at > patience or not (replace or live.overdue):
                     raise TurnInProgress("This stream already has a live turn.")
                 if replace:
                     self.cancel(live.id)
-                else:
-                    time.sleep(settings.tick / 4)  # Its producer is gone, and will soon be reaped.
+                else:  # Its producer is gone, and it will soon be reaped.
+                    time.sleep(settings.sweep_interval / 4)
+        except StoreUnavailable as outage:  # Only the reply may have been lost.
+            outage.while_starting = True
+            self.reservations.abandon(record.id, failures.START_REFUSED, holder or mint_id())
+            raise
 
-    def claim(self, turn_id: str, job: Job, *, limited: bool) -> Run | None:
-        """Return None if the turn is already claimed or over."""
-        with self._admission(limited=limited):
-            return self._claim(turn_id, job)
+    def _claim(self, turn_id: str, holder: str, job: Job) -> Run | None:
+        asked_at = time.monotonic()
+        record = self.store.claim(turn_id, holder, self.settings.lease_term)
+        self.reservations.discard(turn_id)
+        return record and self._begin(record, holder, asked_at, job)
 
-    def launch(self, run: Run) -> None:
-        if self.settings.eager:
-            # As empty as a new thread's, or a producer that uses Flask's request would pass tests.
-            contextvars.Context().run(run.produce_here)
-        else:
-            run.lease.log.on_first_read = run.launch
-            self.host.when_ready(run.launch, run.give_up)
-
-    def cancel(self, turn_id: str) -> None:
-        """Stop a turn wherever it runs, and wait briefly for its end."""
-        if (run := self.runs.get(turn_id) or self._claim_to_end(turn_id)) is not None:
-            _stop_and_wait(run, None)
-            return
-        self.store.request_cancel(turn_id)
-        wait_for(
-            lambda: self.store.states([turn_id]).get(turn_id, "ended") == "ended",
-            time.monotonic() + CANCEL_WAIT_SECONDS,
-        )
-
-    def fail_unclaimed(self, turn_id: str, error: ErrorInfo) -> None:
-        with suppress(StoreUnavailable):
-            if (run := self._claim_to_end(turn_id)) is not None:
-                _stop_and_wait(run, error)
-
-    def local_record(self, stream_key: str) -> TurnRecord | None:
-        """Return the stream's turn if it runs here, without asking the store."""
-        records = (run.lease.record for run in self.runs.copy().values())
-        return next((record for record in records if record.stream_key == stream_key), None)
-
-    def close(self, grace_until: float, ending_seconds: float = _ENDING_SECONDS) -> None:
-        """Let producers finish until a time, end the rest, and flush."""
-        with self._lock:
-            self._closed = True
-        wait_for(lambda: not self.busy, grace_until)
-        deadline = time.monotonic() + ending_seconds
-        wait_for(lambda: not self._starting, deadline)
-        for run in self.runs.copy().values():
-            run.stop(verdicts.SHUTDOWN, or_here=True)  # Some Pythons start no thread as they exit.
-        wait_for(lambda: not (self.busy or self.keeper.writer.leases), deadline)
-        for run in self.runs.copy().values():
-            run.lease.release(otherwise=verdicts.SHUTDOWN)
-        self.keeper.close(max(0.1, deadline - time.monotonic()))
-        self._close_store()
+    def _begin(self, record: TurnRecord, holder: str, claimed_at: float, job: Job) -> Run:
+        replica = Replica(record, holder, self.follower.adopt(record.id), claimed_at)
+        run = self.runs[record.id] = Run(replica, job, self._services)
+        run.begin()
+        return run
 
     @contextmanager
-    def _admission(self, *, limited: bool, when_closed: bool = False) -> Iterator[None]:
-        """Hold a place among this process's turns while one is being claimed."""
+    def _admission(
+        self, *, limited: bool, runs_here: bool = True, when_closed: bool = False
+    ) -> Iterator[None]:
+        """Hold a place among this process's turns while one is being created or claimed."""
         with self._lock:
             if self._closed and not when_closed:
                 raise HubClosed("The hub is closed, and starts no more turns.")
-            # An ended turn that the store has yet to take still holds its memory.
-            turns = max(len(self.runs), len(self.keeper.writer.leases)) + self._starting
-            if limited and turns >= self.settings.max_turns:
-                raise TooManyTurns(f"This process already runs {self.settings.max_turns} turns.")
+            if limited:
+                self._require_room()
+            was_idle = not self._has_turns()
             self._starting += 1
         try:
-            self.keeper.ensure_running()  # Before the store has a turn that nobody would keep.
+            # First, so that the store never has a turn for which there are no threads.
+            self.keep_watch()
+            if runs_here:
+                self._replicator.service.ensure_running()
+                self._timers.ensure_running()
             yield
         finally:
             with self._lock:
                 self._starting -= 1
+            if was_idle:  # It may be in a wait that is too long for a process with turns.
+                self._keeper.service.wake()
 
-    def _claim_to_end(self, turn_id: str) -> Run | None:
-        with self._admission(limited=False, when_closed=True):
-            return self._claim(turn_id, _NO_JOB)
+    def _require_room(self) -> None:
+        # An ended turn that the store has yet to take still holds its memory.
+        held = max(len(self.runs), len(self._replicator.replicas)) + self._starting
+        limit, overstaying = self.settings.max_turns, len(self._overstaying)
+        if held + overstaying >= limit:
+            if overstaying:
+                logger.warning(
+                    "%d ended turns count against max_turns, because their producer, a callback or "
+                    "a sink has not returned.",
+                    overstaying,
+                )
+            raise TooManyTurns(f"This process already runs {limit} turns.")
 
-    def _claim(self, turn_id: str, job: Job) -> Run | None:
-        holder, asked_at = mint_id(), time.monotonic()
-        record = self.store.claim(turn_id, holder, self.settings.hold)
-        return record and self._begin(record, holder, asked_at, job)
+    # Stopping
 
-    def _begin(self, record: TurnRecord, holder: str, claimed_at: float, job: Job) -> Run:
-        log, writer = self.logs.adopt(record.id), self.keeper.writer
-        lease = Lease(record, holder, log, self.settings.hold, claimed_at, writer.mark, self._ended)
-        run = self.runs[record.id] = Run(lease, job, self.settings, self.host.context)
-        writer.add(lease)
+    def cancel(self, turn_id: str) -> None:
+        """Stop a turn wherever it runs, and wait briefly for its end."""
+        if (run := self.runs.get(turn_id)) is not None:
+            run.stop()
+        if run := run or self._end_unclaimed(turn_id, None, mint_id()):
+            run.lend_thread()
+            run.wait(_CANCEL_WAIT_SECONDS)
+            return
+        self.store.request_cancel(turn_id)
+        wait_for(
+            lambda: self.store.states([turn_id]).get(turn_id) not in ("live", "overdue"),
+            time.monotonic() + _CANCEL_WAIT_SECONDS,
+        )
+
+    def fail_unclaimed(self, turn_id: str, error: ErrorInfo) -> None:
+        """End a turn unless it has been claimed, now or as soon as the store answers."""
+        holder = mint_id()
         try:
-            run.pub.start()  # Now, so that a reader's first bytes hold an id to resume from.
-        except Exception as failure:
-            run.pub.fail(failure)
+            run = self._end_unclaimed(turn_id, error, holder)
+        except StoreUnavailable:
+            self.reservations.abandon(turn_id, error, holder)
+            return
+        if run is not None:
+            run.lend_thread()
+            run.wait(_CANCEL_WAIT_SECONDS)
+
+    def _end_unclaimed(self, turn_id: str, error: ErrorInfo | None, holder: str) -> Run | None:
+        with self._admission(limited=False, when_closed=True):
+            run = self._claim(turn_id, holder, _NO_JOB)
+        if run is not None:
+            run.stop(error)
         return run
 
-    def _ended(self, lease: Lease) -> None:
-        if lease.verdict is not None:
-            self.logs.forget(lease.log)
-        if not lease.finished:  # It will have no ending of its own, so let the lease lapse.
-            self.keeper.writer.drop(lease)
-        self.runs.pop(lease.record.id, None)
+    # What the parts report
 
-    def _reaped(self, records: list[TurnRecord]) -> None:
-        logger.warning("Ended %d turns whose producer was lost or never came.", len(records))
-        if self.settings.on_lost is None:
+    def _has_runs(self) -> bool:
+        return bool(self._starting or self.runs)
+
+    def _has_turns(self) -> bool:
+        return self._has_runs() or self.owes_the_store
+
+    def _act_on(self, notices: Notices) -> None:
+        for turn_id in notices.cancelled:
+            if (run := self.runs.get(turn_id)) is not None:
+                run.stop()
+        # The store's clock has jumped, or it has lost our renewals, or it will refuse the next.
+        if any(turn_id in self.runs for turn_id in notices.suspect + notices.erased):
+            self._replicator.renew_now()
+
+    def _on_change(self, run: Run) -> None:
+        if not run.has_ended:
             return
+        with self._lock:
+            if run.is_in_user_code:
+                self._overstaying.add(run)
+            else:
+                self._overstaying.discard(run)
+            if self.runs.pop(run.replica.record.id, None) and run.callbacks:
+                self._seconds_a_save += (run.seconds_in_callbacks - self._seconds_a_save) / 4
+        if run.is_cut_short:
+            self.follower.forget(run.replica.log)
 
-        def report() -> None:
-            try:
-                for record in records:
-                    self._report_lost(self, record)
-            finally:
-                self._reports.discard(report)
+    # Closing
 
-        self._reports.add(report)
-        try:
-            start_thread("lost", report)
-        except RuntimeError:
-            self._reports.discard(report)
-            logger.exception("There is no thread to be had for on_lost.")
+    def prepare_to_close(self) -> None:
+        """Leave to other processes what they can do as well. Safe to repeat."""
+        self._debts.stop_taking()
+        self.readers.release_followers()
 
+    def seconds_to_close(self) -> float:
+        """Estimate how long it takes to end the turns that run here, and to save them."""
+        saves = sum(run.callbacks > 0 for run in self.runs.copy().values())
+        return _LAST_WRITES_SECONDS + saves * max(self._seconds_a_save, _LEAST_SECONDS_A_SAVE)
 
-def _stop_and_wait(run: Run, error: ErrorInfo | None) -> None:
-    run.stop(error, or_here=True)
-    run.lease.released.wait(CANCEL_WAIT_SECONDS)
+    def close(self, grace_until: float, seconds: float) -> None:
+        """Let producers finish until a time, and then take at most `seconds` to end the rest."""
+        with self._lock:
+            self._closed = True
+        self._debts.stop_taking()
+        wait_for(lambda: not self.is_busy, grace_until)
+        deadline = time.monotonic() + seconds
+        wait_for(lambda: not self._starting, deadline)
+        self._end_runs(deadline, last_steps=min(1.0, seconds / 2))
+        if unsaved := self._unsaved():
+            logger.error(
+                "The process is exiting before a callback has returned for %d turns: %s. "
+                "Another process will call on_end again, but not on_finish.",
+                len(unsaved),
+                " ".join(sorted(unsaved)),
+            )
+        for run in self.runs.copy().values():
+            run.abandon()
+        deadline = min(deadline, time.monotonic() + _LAST_WRITES_SECONDS)
+        self.reservations.hand_over()
+        wait_for(lambda: not self.owes_the_store, deadline)
+        self._give_up_on_the_store()
+        for join in (self._replicator.service.join, self._timers.join, self._keeper.close):
+            join(max(0.1, deadline - time.monotonic()))
+        self.store.close()
 
+    def _end_runs(self, deadline: float, last_steps: float) -> None:
+        runs = list(self.runs.copy().values())
+        for run in runs:
+            run.stop(failures.SHUTDOWN, hurry=False)
+        self._replicator.limit_outage(min(_OUTAGE_SECONDS, last_steps))
+        for run in runs:
+            run.lend_thread()  # Some Pythons start no thread as they exit.
+        wait_for(lambda: not self.is_busy, deadline - last_steps)
+        for run in runs:
+            run.hurry(0)  # The store must get the endings, and what they are still owed.
+        wait_for(lambda: not self.is_busy, deadline)
 
-def wait_for(condition: Callable[[], object], deadline: float) -> None:
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
+    def _unsaved(self) -> set[str]:
+        with self._lock:
+            runs = [*self.runs.values(), *self._overstaying]
+        return {*self._debts.running, *(run.replica.record.id for run in runs if run.owes_a_save)}
+
+    def _give_up_on_the_store(self) -> None:
+        for replica in self._replicator.replicas:
+            self._replicator.drop(replica)
+        self.reservations.clear()
+        self._debts.clear()

@@ -3,12 +3,18 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
+from inspect import iscoroutinefunction
 from typing import Any, TypedDict
 
 import msgspec
 
 from essessey_sync.core.jsontext import NOT_JSON
 from essessey_sync.errors import ConfigurationError
+
+Callback = Callable[[Any], object]
+"""Takes a `Turn`."""
+
+CALLBACKS = "on_end", "on_lost"
 
 
 class Options(TypedDict, total=False):
@@ -26,7 +32,8 @@ class Options(TypedDict, total=False):
     max_readers: int
     max_turn_bytes: int
     eager: bool
-    on_lost: Callable[[Any], object] | None
+    on_end: Callback | None
+    on_lost: Callback | None
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,8 @@ class Settings:
     max_readers: int = 20_000
     max_turn_bytes: int = 64 * 1024 * 1024
     eager: bool = False
-    on_lost: Callable[[Any], object] | None = None
+    on_end: Callback | None = None
+    on_lost: Callback | None = None
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "Settings":
@@ -56,9 +64,9 @@ class Settings:
                 raise ConfigurationError(
                     f"{name!r} is not a setting of the hub. They are: store, {', '.join(known)}."
                 )
-            if name == "on_lost":
-                if value is not None and not callable(value):
-                    raise ConfigurationError("on_lost must be a function that takes the turn.")
+            if name in CALLBACKS:
+                if value is not None:
+                    require_plain(name, value)
             elif name == "eager":
                 if value not in (True, False):
                     raise ConfigurationError(f"eager must be True or False, not {value!r}.")
@@ -67,14 +75,14 @@ class Settings:
         return cls(**options)
 
     @property
-    def tick(self) -> float:
+    def sweep_interval(self) -> float:
         """The time between two sweeps for lapsed leases, and the grace that a sweep gives."""
         return min(1.0, self.lease / 10)
 
     @property
-    def hold(self) -> float:
+    def lease_term(self) -> float:
         """How long a renewal lasts. It leaves time for two sweeps and a grace within `lease`."""
-        return self.lease - 4 * self.tick
+        return self.lease - 4 * self.sweep_interval
 
 
 def _from_text(value: object) -> object:
@@ -85,6 +93,11 @@ def _from_text(value: object) -> object:
         return msgspec.json.decode(value.lower(), type=bool | int | float)
     except NOT_JSON:
         return value
+
+
+def require_plain(name: str, value: object) -> None:
+    if not callable(value) or iscoroutinefunction(value):
+        raise ConfigurationError(f"{name} must be a plain function, and not an async one.")
 
 
 def require_positive(name: str, value: object) -> None:

@@ -1,56 +1,78 @@
 """The handle on one turn."""
 
+import json
 import re
 import time
 from collections.abc import Iterable
-from inspect import iscoroutinefunction
+from datetime import UTC, datetime
+from typing import Any
 
 from essessey_sync.core.protocols import Sink
-from essessey_sync.errors import CannotResume, HubClosed, StoreUnavailable, TooManyTurns
-from essessey_sync.hub import verdicts
+from essessey_sync.errors import CannotResume
+from essessey_sync.hub import failures
 from essessey_sync.hub.cursor import Cursor
+from essessey_sync.hub.job import OnFinish, make_job
 from essessey_sync.hub.names import ANYONE, Anyone, is_turn_id
-from essessey_sync.hub.publisher import Job, OnFinish
 from essessey_sync.hub.runtime import Runtime
-from essessey_sync.hub.settings import require_positive
+from essessey_sync.hub.turn_log import TurnLog
 from essessey_sync.message.accumulator import Accumulator
 from essessey_sync.message.outbox import split_event_id
-from essessey_sync.message.parsed import ParsedStream
+from essessey_sync.message.parsed import ParsedStream, Status
 from essessey_sync.message.publisher import Producer
 from essessey_sync.message.reassemble import settled
-from essessey_sync.message.spawn import check_producer
 from essessey_sync.message.wire import public_error
 from essessey_sync.stores.turns import TurnRecord
 
 _is_number = re.compile(r"[0-9]{1,15}").fullmatch
+_STATUSES: dict[str, Status] = {"": "streaming", "completed": "completed", "cancelled": "cancelled"}
+_ENDED_IN_FORMAT_1 = "ended"  # Which does not say how.
 
 
 class Turn:
     """One answer in a stream. A handle never touches the stream's next turn."""
 
-    def __init__(self, runtime: Runtime, record: TurnRecord, *, is_new: bool = False) -> None:
+    def __init__(self, runtime: Runtime, record: TurnRecord, log: TurnLog | None = None) -> None:
+        """`log` is the whole turn, for `on_end`, which runs before the store shows the ending."""
         self.id = record.id
         self.stream_id = record.stream_id
         self.message_id = record.message_id
         self.owner: str | Anyone = ANYONE if record.owner is None else record.owner
+        self.part = record.part
+        self.metadata: Any = json.loads(record.metadata)
+        self.started_at = datetime.fromtimestamp(record.started_at, UTC)
         self._get_runtime = runtime.in_this_process
         self._record = record
-        self._is_new = is_new  # This handle's maker created the turn.
+        self._log = log
 
     @property
-    def _runtime(self) -> Runtime:
-        return self._get_runtime()
+    def status(self) -> Status:
+        """As in `snapshot()`, without reading the turn. It asks the store until the turn ends."""
+        record = self._current_record()
+        if record is None:
+            return "truncated"
+        if record.ending == _ENDED_IN_FORMAT_1:
+            return self.snapshot().status
+        return _STATUSES.get(record.ending, "failed")
+
+    @property
+    def ended_at(self) -> datetime | None:
+        record = self._current_record()
+        return datetime.fromtimestamp(record.ended_at, UTC) if record and record.ending else None
 
     def __repr__(self) -> str:
         return f"<Turn {self.id} of stream {self.stream_id!r}>"
 
     def __enter__(self) -> "Turn":
+        self.runtime.reservations.begin_preparing(self.id)
         return self
 
     def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
         """If what leads up to the start fails, free the stream now, not at `claim_timeout`."""
-        if exception is not None and self._is_new:
-            self._runtime.fail_unclaimed(self.id, public_error(exception))
+        runtime = self.runtime
+        if exception is None:
+            runtime.reservations.end_preparing(self.id)
+        elif not (self.id in runtime.runs or runtime.reservations.is_abandoned(self.id)):
+            runtime.fail_unclaimed(self.id, public_error(exception))
 
     def start(
         self,
@@ -62,18 +84,8 @@ class Turn:
     ) -> "Turn":
         """Run `produce(pub)` on a thread. Does nothing if the turn is already claimed or over."""
         job = make_job(produce, sinks, on_finish, max_duration)
-        runtime = self._runtime
-        try:
-            run = runtime.claim(self.id, job, limited=True)
-        except (TooManyTurns, HubClosed) as refusal:
-            error = verdicts.SHUTDOWN if isinstance(refusal, HubClosed) else verdicts.NO_ROOM
-            runtime.fail_unclaimed(self.id, error)  # Frees the stream for the client's retry.
-            raise
-        except StoreUnavailable as outage:
-            outage.while_starting = True
-            raise
-        if run is not None:
-            runtime.launch(run)
+        if (run := self.runtime.claim_or_fail(self.id, job)) is not None:
+            run.start()
         return self
 
     def events(self, after: str | None = None) -> Cursor:
@@ -81,20 +93,21 @@ class Turn:
 
         An id from an earlier turn of the same stream resumes that turn.
         """
-        return self._open(after, limited=True)
+        return self.open_cursor(after, limited=True)
 
     def snapshot(self) -> ParsedStream:
         """Return the turn so far, without waiting for more."""
-        message = Accumulator()
-        for event in self._runtime.logs.open(self.id).events.copy():
+        log = self._log or self.runtime.follower.open(self.id, whole=bool(self._record.ending))
+        message = self._new_message()
+        for event in log.events.copy():
             message.feed(event)
         return message.snapshot()
 
     def result(self, timeout: float | None = None) -> ParsedStream:
         """Wait for a completed or cancelled turn. Raises `TurnFailed` or TimeoutError."""
         deadline = None if timeout is None else time.monotonic() + timeout
-        message = Accumulator()
-        with self._open(None, limited=False) as cursor:
+        message = self._new_message()
+        with self.open_cursor(None, limited=False) as cursor:
             try:
                 while batch := cursor.get_batch(deadline and deadline - time.monotonic()):
                     for event in batch:
@@ -106,25 +119,48 @@ class Turn:
 
     def cancel(self) -> None:
         """Stop the turn, in whichever process it runs, and wait briefly. Safe to repeat."""
-        if not self._record.ended:
-            self._runtime.cancel(self.id)
+        if not self._record.ending:
+            self.runtime.cancel(self.id)
 
-    def _open(self, after: str | None, *, limited: bool) -> Cursor:
-        runtime = self._runtime
+    # For the package's HTTP layer. Applications have no need of these two.
+
+    @property
+    def runtime(self) -> Runtime:
+        return self._get_runtime()
+
+    def open_cursor(self, after: str | None, *, limited: bool) -> Cursor:
+        """As `events`. Only a reader that is `limited` can be refused for `max_readers`."""
+        runtime = self.runtime
         turn_id, number = split_event_id(after) if after else (self.id, "0")
-        if not (_is_number(number) or number == verdicts.RESERVED_NUMBER):
+        if not (_is_number(number) or number == failures.LOST_NUMBER):
             raise CannotResume("That is not an event id of this stream.")
         if turn_id != self.id:
             earlier = runtime.store.lookup(turn_id) if is_turn_id(turn_id) else None
             if earlier is None or earlier.stream_key != self._record.stream_key:
                 raise CannotResume("That event id is not one that is retained for this stream.")
-        if number == verdicts.RESERVED_NUMBER:
+        if number == failures.LOST_NUMBER:
             return runtime.readers.open(None, 0, limited=False)
         # Not the log's length: another process can deliver the last events before this one does.
-        if (run := runtime.runs.get(turn_id)) and int(number) > len(run.lease.events):
+        if (run := runtime.runs.get(turn_id)) and int(number) > run.replica.length:
             raise CannotResume("The turn has no event with that id.")
-        runtime.keeper.ensure_running()  # A forked child may have only this handle.
-        return runtime.readers.open(runtime.logs.open(turn_id), int(number), limited=limited)
+        runtime.keep_watch()  # A forked child may have only this handle.
+        log = (turn_id == self.id and self._log) or runtime.follower.open(turn_id)
+        return runtime.readers.open(log, int(number), limited=limited)
+
+    def _current_record(self) -> TurnRecord | None:
+        runtime = self.runtime
+        if not (self._record.ending or self.id in runtime.runs):
+            if (record := runtime.store.lookup(self.id)) is None:
+                return None
+            self._record = record
+        return self._record
+
+    def _new_message(self) -> Accumulator:
+        """A turn that was lost before its first write has no event that says whose it is."""
+        message = Accumulator()
+        message.stream_id, message.message_id = self.stream_id, self.message_id
+        message.model = self._record.model
+        return message
 
 
 class NoTurn(Turn):
@@ -133,20 +169,5 @@ class NoTurn(Turn):
     def snapshot(self) -> ParsedStream:
         return ParsedStream(stream_id=self.stream_id, status="truncated")
 
-    def _open(self, after: str | None, *, limited: bool) -> Cursor:
-        return self._runtime.readers.open(None, 0, limited=False)
-
-
-def make_job(
-    produce: Producer, sinks: Iterable[Sink], on_finish: OnFinish | None, max_duration: float | None
-) -> Job:
-    """Check what can be checked before a turn is claimed."""
-    check_producer(produce)
-    sinks = tuple(sinks)
-    if not all(isinstance(sink, Sink) for sink in sinks):
-        raise TypeError("Each of `sinks` must have an emit(event) method.")
-    if on_finish is not None and (not callable(on_finish) or iscoroutinefunction(on_finish)):
-        raise TypeError("on_finish must be a plain function that takes the finished message.")
-    if max_duration is not None:
-        require_positive("max_duration", max_duration)
-    return Job(produce, sinks, on_finish, max_duration)
+    def open_cursor(self, after: str | None, *, limited: bool) -> Cursor:
+        return self.runtime.readers.open(None, 0, limited=False)

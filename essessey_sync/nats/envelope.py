@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from urllib.parse import quote, unquote
 from uuid import UUID
 
 from essessey_sync.core.event import Event
+from essessey_sync.core.jsontext import NOT_JSON
 from essessey_sync.errors import ConfigurationError
 from essessey_sync.message.outbox import split_event_id
+from essessey_sync.message.wire import ERROR
 
 Prefix = str | Sequence[str | int | UUID]
 Headers = dict[str, str]
@@ -78,9 +81,12 @@ def read(subject: str, data: bytes, headers: Headers | None) -> tuple[Event, int
     )
 
 
-def turn_of(event_id: str | None) -> str:
-    """Return the epoch of a publisher's id. All other events count as one turn, `""`."""
-    epoch, _ = split_event_id(event_id or "")
+def turn_of(event: Event) -> str:
+    """Return the epoch of a publisher's event. All other events count as one turn, `""`."""
+    epoch, _ = split_event_id(event.id or "")
+    if event.id is None and event.event == ERROR:  # One from a hub names its turn in the payload.
+        with suppress(*NOT_JSON, LookupError, TypeError):
+            epoch = str(event.json()["epoch"])
     return epoch if len(epoch) >= _MIN_EPOCH_LENGTH else ""
 
 

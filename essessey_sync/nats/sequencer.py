@@ -29,7 +29,7 @@ class Sequencer:
         self._held_count = 0
 
     def take(self, event: Event, number: int | None) -> None:
-        turn = turn_of(event.id)
+        turn = turn_of(event)
         if self.current is None or self.current == turn:
             self._advance(turn, event, number)
             if self._held and self.current is None:

@@ -51,7 +51,7 @@ class NatsSink:
                 self._refused_id = event.id
                 raise
             if event.event in TERMINAL:
-                del self._counts[turn_of(event.id)]
+                del self._counts[turn_of(event)]
         if result is not None and inspect.iscoroutine(result):
             result.close()
             raise TypeError(_ASYNC_CLIENT)
@@ -60,7 +60,7 @@ class NatsSink:
 
     def _number(self, event: Event) -> int:
         """A refused event keeps its number, so readers see the hole, unless its id comes again."""
-        turn = turn_of(event.id)
+        turn = turn_of(event)
         number = self._counts.get(turn, 0)
         if not number and len(self._counts) >= _MAX_OPEN_TURNS:  # Their endings never came.
             del self._counts[next(iter(self._counts))]

@@ -2,18 +2,17 @@
 
 import logging
 import random
-from collections.abc import Iterable
 from importlib.resources import files
 from typing import NamedTuple
 
 from essessey_sync import sse
-from essessey_sync.core.event import Event
 from essessey_sync.core.jsontext import encode
-from essessey_sync.core.protocols import Encoding, close_if_closable
+from essessey_sync.core.protocols import Encoding
 from essessey_sync.errors import (
     CannotResume,
     EssesseyError,
     StoreUnavailable,
+    TooLong,
     TooManyReaders,
     TurnInProgress,
     TurnNotFound,
@@ -23,8 +22,8 @@ from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.host import Request
 from essessey_sync.hub.turn import NoTurn, Turn
 from essessey_sync.message.publisher import Context
-from essessey_sync.message.spawn import SpawnedTurn
 from essessey_sync.wsgi.dialects import framing_for
+from essessey_sync.wsgi.reader import Streamable, check_streamable, is_started_by, open_reader
 from essessey_sync.wsgi.request import (
     HAS_ROOM,
     STREAMS_A_TURN,
@@ -35,9 +34,8 @@ from essessey_sync.wsgi.request import (
 
 logger = logging.getLogger(__name__)
 
-Streamable = Turn | Iterable[Event] | None
-
 ERROR_STATUSES: dict[type[EssesseyError], int] = {
+    TooLong: 400,
     TurnNotFound: 404,
     TurnInProgress: 409,
     CannotResume: 410,
@@ -62,11 +60,7 @@ def stream_answer(
     dialect: str | None = None,
 ) -> Answer:
     """Answer with a turn from its resume point, or with any source. `context` is for a spawn."""
-    if callable(what) or isinstance(what, str | bytes):
-        raise TypeError(
-            f"Expected a turn or a source of events, and got {type(what).__name__}. "
-            "Pass hub.start(produce, ...) or spawn(produce)."
-        )
+    check_streamable(what)
     request = read_request(environ)
     framing = framing_for(dialect)
     headers = {**sse.HEADERS, **framing.headers}
@@ -104,30 +98,17 @@ def _body(
 ) -> sse.Body | None:
     if isinstance(what, NoTurn) and request.method == "HEAD":
         return sse.body([])
-    if isinstance(what, Turn):
-        cursor = open_for_request(what, request.last_event_id if has_ids else None)
-        if cursor.log is None:
-            return None
-        if not what._is_new and HAS_ROOM in environ and not environ[HAS_ROOM]():
-            cursor.close()
-            raise TooManyReaders("This worker has no descriptors left for another reader.")
-        if STREAMS_A_TURN in environ:
-            environ[STREAMS_A_TURN]()
-        cursor.resumable = has_ids and (
-            has_resume_url or (request.method == "GET" and not what._is_new)
-        )
-        return sse.body(cursor, heartbeat=cursor.settings.heartbeat, encoding=encoding)
-    if isinstance(what, SpawnedTurn):
-        if request.method == "GET" and request.last_event_id:  # A reconnect, with nothing kept.
-            close_if_closable(what)
-            return None
-        what.context = context
-    return None if what is None else sse.body(what, encoding=encoding)
-
-
-def open_for_request(turn: Turn, after: str | None) -> Cursor:
-    """The request that started a turn is never refused, or its client would start another."""
-    return turn._open(None if turn._is_new else after, limited=not turn._is_new)
+    source = open_reader(request, what, context, has_ids=has_ids, has_resume_url=has_resume_url)
+    if source is None:
+        return None
+    if not (isinstance(what, Turn) and isinstance(source, Cursor)):
+        return sse.body(source, encoding=encoding)
+    if not is_started_by(request, what) and HAS_ROOM in environ and not environ[HAS_ROOM]():
+        source.close()
+        raise TooManyReaders("This worker has no descriptors left for another reader.")
+    if STREAMS_A_TURN in environ:
+        environ[STREAMS_A_TURN]()
+    return sse.body(source, heartbeat=source.settings.heartbeat, encoding=encoding)
 
 
 def error_body(code: str, message: str) -> bytes:

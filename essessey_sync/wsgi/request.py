@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import MutableMapping
 from typing import Any
 from urllib.parse import parse_qs
 
@@ -10,7 +10,9 @@ from essessey_sync.hub.host import Request
 
 logger = logging.getLogger(__name__)
 
-Environ = Mapping[str, Any]
+Environ = MutableMapping[str, Any]
+
+_STARTED = "essessey.started"
 
 # What our gunicorn worker puts in the environ:
 HAS_ROOM = "essessey.has_room"  # A function that says whether it can hold another stream.
@@ -31,6 +33,7 @@ def read_request(environ: Environ) -> Request:
             method == "GET" and "text/event-stream" in environ.get("HTTP_ACCEPT", "").lower()
         ),
         has_sibling_workers=is_real_server and bool(environ.get("wsgi.multiprocess")),
+        started=environ.setdefault(_STARTED, set()),
     )
 
 

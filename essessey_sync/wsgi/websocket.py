@@ -8,14 +8,21 @@ from essessey_sync.core.event import Event
 from essessey_sync.core.protocols import WaitingSource, close_if_closable
 from essessey_sync.errors import CannotResume, ConfigurationError, EssesseyError, Unavailable
 from essessey_sync.hub.cursor import Cursor
+from essessey_sync.hub.host import Request
 from essessey_sync.hub.turn import Turn
 from essessey_sync.message.publisher import Context
-from essessey_sync.message.spawn import SpawnedTurn
 from essessey_sync.message.wire import TERMINAL
 from essessey_sync.sse.response import HEARTBEAT_SECONDS
 from essessey_sync.ws.envelope import wrap
 from essessey_sync.ws.server import PeerGone, ServerSocket
-from essessey_sync.wsgi.answer import Answer, Streamable, error_body, open_for_request
+from essessey_sync.wsgi.answer import Answer, error_body
+from essessey_sync.wsgi.reader import (
+    Streamable,
+    check_streamable,
+    is_started_by,
+    open_reader,
+    repeats_a_spawn,
+)
 from essessey_sync.wsgi.request import Environ, read_request, warn_of_sync_worker
 
 logger = logging.getLogger(__name__)
@@ -36,11 +43,11 @@ class Upgrade:
     """A WebSocket that is ready to be accepted. The framework's response runs `serve`."""
 
     def __init__(
-        self, socket: ServerSocket, what: Streamable, after: str | None, context: Context
+        self, socket: ServerSocket, what: Streamable, request: Request, context: Context
     ) -> None:
         self._socket = socket
         self._what = what
-        self._after = after
+        self._request = request
         self._context = context
 
     def close(self) -> None:
@@ -64,7 +71,10 @@ class Upgrade:
         """Send the events, and return the code and the reason to close with."""
         source: Iterable[Event] = ()
         try:
-            source = _open(self._what, self._after, self._context)
+            if repeats_a_spawn(self._request, self._what):
+                raise CannotResume("A spawned turn is not kept.")
+            opened = open_reader(self._request, self._what, self._context)
+            source = () if opened is None else opened
             if self._send_all(source) or not isinstance(source, Cursor):
                 return FINISHED, ""
             return RECONNECT, "shutdown"  # The hub let this reader go.
@@ -110,12 +120,11 @@ def websocket_answer(
     max_client_bytes: int,
 ) -> Upgrade | Answer:
     """Return the upgrade, or the HTTP answer that refuses it. `context` is for a spawn."""
-    if callable(what) or isinstance(what, str | bytes):
-        raise TypeError(f"Expected a turn or a source of events, and got {type(what).__name__}.")
+    check_streamable(what)
     if not (timeout > 0 and max_client_bytes >= 256):
         raise ConfigurationError("timeout must be positive, and max_client_bytes at least 256.")
-    heartbeat = what._runtime.settings.heartbeat if isinstance(what, Turn) else HEARTBEAT_SECONDS
-    socket = None
+    heartbeat = what.runtime.settings.heartbeat if isinstance(what, Turn) else HEARTBEAT_SECONDS
+    request, socket = read_request(environ), None
     try:
         if not _is_allowed(environ, [origins] if isinstance(origins, str) else origins):
             return _refusal(403, "foreign_origin", "This Origin is not among the allowed origins.")
@@ -126,29 +135,17 @@ def websocket_answer(
         return _refusal(400, "bad_handshake", f"This is not a WebSocket handshake. {error}.")
     finally:
         if socket is None:
-            _abandon(what)
+            _abandon(request, what)
     warn_of_sync_worker(environ)
-    return Upgrade(socket, what, read_request(environ).last_event_id, context)
+    return Upgrade(socket, what, request, context)
 
 
-def _abandon(what: Streamable) -> None:
+def _abandon(request: Request, what: Streamable) -> None:
     """Do not let a refused request cost a model's answer."""
     if not isinstance(what, Turn):
         close_if_closable(what)
-    elif what._is_new:
+    elif is_started_by(request, what):
         what.cancel()
-
-
-def _open(what: Streamable, after: str | None, context: Context) -> Iterable[Event]:
-    if isinstance(what, Turn):
-        cursor = open_for_request(what, after)
-        cursor.resumable = not what._is_new
-        return () if cursor.log is None else cursor
-    if isinstance(what, SpawnedTurn):
-        if after:
-            raise CannotResume("A spawned turn is not kept.")
-        what.context = context
-    return () if what is None else what
 
 
 def _is_allowed(environ: Environ, origins: Iterable[str]) -> bool:

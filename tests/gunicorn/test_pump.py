@@ -14,7 +14,7 @@ import pytest
 from essessey_sync import Event, sse
 from essessey_sync.gunicorn.pump import Pump
 from essessey_sync.hub.cursor import Cursor
-from essessey_sync.hub.log import TurnLog
+from essessey_sync.hub.turn_log import TurnLog
 from essessey_sync.hub.settings import Settings
 from essessey_sync.sse.response import HEARTBEAT
 from tests.support.waiting import in_thread, wait_until
@@ -30,7 +30,7 @@ def raw():
 def pump():
     pump = Pump()
     yield pump
-    pump._tick = 3600  # Its thread outlasts these tests.
+    pump._check_interval = 3600  # Its thread outlasts these tests.
 
 
 @pytest.fixture

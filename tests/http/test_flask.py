@@ -140,7 +140,7 @@ def test_an_eager_producer_does_not_see_the_request_either():
 def test_settings_may_be_text_from_the_environment():
     app = Flask(__name__)
     app.config.update(ESSESSEY_TTL="1.5", ESSESSEY_MAX_TURNS="10", ESSESSEY_EAGER="False")
-    settings = FlaskHub(app)._runtime().settings
+    settings = FlaskHub(app).runtime().settings
     assert (settings.ttl, settings.max_turns, settings.eager) == (1.5, 10, False)
     for text in ("1h", "", "nan", "true"):
         app.config["ESSESSEY_TTL"] = text

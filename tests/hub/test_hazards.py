@@ -35,7 +35,7 @@ def gated(hub, **options):
 
 
 def store_of(hub):
-    return hub._runtime().store
+    return hub.runtime().store
 
 
 def unavailable(*_, **__):
@@ -103,7 +103,7 @@ class TestEndings:
         reading = turn.events()
         running = in_thread(hub.run, turn.id, rich_turn, sinks=[Stuck()], on_finish=saved.append)
         assert stuck.wait(30)
-        hub._runtime().close(0, ending_seconds=0.1)
+        hub.runtime().close(0, ending_seconds=0.1)
         assert reassemble(reading).error.type == "shutdown"
         stopping = [t for t in threading.enumerate() if t.name == "essessey-stop"]
         leave.set()
@@ -188,7 +188,7 @@ class TestLeases:
         hub = make_hub(lease=600)  # Its next renewal is minutes away.
         turn, _ = gated(hub)
         wait_until(lambda: not hub.stats()["store_backlog"])
-        lease = hub._runtime().runs[turn.id].lease
+        lease = hub.runtime().runs[turn.id].lease
         renewed_at = lease.renewed_at
         renewal = lease.next_batch(renew=True, with_events=False)
         store_of(hub).write([renewal], 0.001)  # As when the store's clock jumps ahead.

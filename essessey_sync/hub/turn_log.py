@@ -24,13 +24,14 @@ class TurnLog:
 
     __slots__ = (
         "__weakref__",
+        "_at_first_read",
+        "_ending_at",
         "_lock",
         "_renderings",
         "_watchers",
         "cut_short",
         "events",
         "local",
-        "on_first_read",
         "readers",
         "total",
         "turn_id",
@@ -42,10 +43,11 @@ class TurnLog:
         # The final length. It is set before the last events are added, so that a reader who sees
         # the terminal event always knows it for the last.
         self.total = sys.maxsize
-        self.cut_short = False  # The last event is a verdict, which has no number.
+        self.cut_short = False  # The last event is an error of the hub's, with no number.
         self.local = False
         self.readers = 0  # A hint: it still counts a cursor that was dropped without `close()`.
-        self.on_first_read: Callable[[], None] | None = None
+        self._at_first_read: Callable[[], None] | None = None
+        self._ending_at = sys.maxsize
         self._lock = threading.Lock()  # Lets nothing be added after the end.
         self._watchers: dict[Callable[[], object], bool] = {}
         self._renderings: dict[Encoding, Rendering] = {}
@@ -53,6 +55,19 @@ class TurnLog:
     @property
     def ended(self) -> bool:
         return len(self.events) >= self.total
+
+    @property
+    def published(self) -> int:
+        """How many events there are, without the last ones that `extend` was given."""
+        return min(len(self.events), self._ending_at)
+
+    def call_at_first_read(self, callback: Callable[[], None] | None) -> None:
+        self._at_first_read = callback
+
+    def note_read(self) -> None:
+        """A reader calls this as it begins to wait."""
+        if (callback := self._at_first_read) is not None:
+            callback()
 
     def append(self, event: Event) -> None:
         with self._lock:
@@ -67,13 +82,14 @@ class TurnLog:
                 return
             if final:
                 self.cut_short = cut_short
+                self._ending_at = len(self.events)
                 self.total = len(self.events) + len(events)
             self.events.extend(events)
         self.notify()
 
-    def cut(self, verdict: Event) -> None:
+    def cut(self, error: Event) -> None:
         """End the log with an error that every reader gets, wherever its cursor is."""
-        self.extend([verdict], final=True, cut_short=True)
+        self.extend([error], final=True, cut_short=True)
 
     def watch(self, callback: Callable[[], object]) -> None:
         """Call `callback` once, on the writer's thread, at the next change.

@@ -4,8 +4,9 @@ import asyncio
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from datetime import tzinfo
 from typing import Any, Unpack
 
 from essessey_sync import sse
@@ -13,18 +14,18 @@ from essessey_sync.core.extras import needs_extra
 from essessey_sync.core.process import PerProcess
 from essessey_sync.errors import ConfigurationError, EssesseyError
 from essessey_sync.hub.host import Host, Request
-from essessey_sync.hub.hub import Hub, lazy_runtime
+from essessey_sync.hub.hub import Hub, Store, lazy_runtime
 from essessey_sync.hub.runtime import Runtime
-from essessey_sync.hub.settings import Options, Settings
+from essessey_sync.hub.settings import CALLBACKS, Options, Settings
 from essessey_sync.stores import EventStore
 from essessey_sync.wsgi.answer import (
     ERROR_STATUSES,
     Answer,
-    Streamable,
     client_answer,
     error_answer,
     stream_answer,
 )
+from essessey_sync.wsgi.reader import Streamable
 from essessey_sync.wsgi.request import read_request
 
 with needs_extra("django"):
@@ -34,8 +35,11 @@ with needs_extra("django"):
     from django.core.signals import setting_changed
     from django.db import connections
     from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
+    from django.utils import timezone, translation
     from django.utils.deprecation import MiddlewareMixin
     from django.utils.module_loading import import_string
+
+    from essessey_sync.django.transactions import after_commit
 
 _request: ContextVar[Request | None] = ContextVar("essessey_request", default=None)
 
@@ -47,12 +51,12 @@ class DjangoHub(Hub):
     deployment can override the code. `HubMiddleware` must be in `MIDDLEWARE`.
     """
 
-    def __init__(self, store: EventStore | str = "memory://", **options: Unpack[Options]) -> None:
+    def __init__(self, store: Store = "memory://", **options: Unpack[Options]) -> None:
         self._defaults: dict[str, Any] = {"store": store, **options}
         self._configured = PerProcess(self._configure)
         setting_changed.connect(self._reconfigure)
 
-    def _runtime(self) -> Runtime:
+    def runtime(self) -> Runtime:
         return self._configured.get()
 
     def _configure(self) -> Runtime:
@@ -64,8 +68,9 @@ class DjangoHub(Hub):
             )
         given = {name.lower(): value for name, value in getattr(settings, "ESSESSEY", {}).items()}
         options = self._defaults | given
-        if isinstance(options.get("on_lost"), str):
-            options["on_lost"] = import_string(options["on_lost"])
+        for name in CALLBACKS:
+            if isinstance(options.get(name), str):
+                options[name] = import_string(options[name])
         store = options.pop("store")
         return lazy_runtime(store, Settings.from_options(options), _DjangoHost()).get()
 
@@ -94,34 +99,28 @@ class HubMiddleware(MiddlewareMixin):
 
 
 class _DjangoHost(Host):
-    @contextmanager
-    def context(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            release_connections()
+    def context(self) -> AbstractContextManager[object]:
+        # Django keeps these two for each thread, so a copy of the context variables lacks them.
+        return _in_thread(translation.get_language(), timezone.get_current_timezone())
 
     def request(self) -> Request | None:
         return _request.get()
 
-    def when_ready(self, start: Callable[[], None], give_up: Callable[[], None]) -> None:
-        waiting = {db for db in connections.all(initialized_only=True) if db.in_atomic_block}
-        if not waiting:
-            start()
-        for db in list(waiting):
+    def after_commit(self, committed: Callable[[], None], rolled_back: Callable[[], None]) -> bool:
+        return after_commit(committed, rolled_back)
 
-            def committed(db: Any = db) -> None:
-                waiting.discard(db)
-                if not waiting:
-                    start()
 
-            def dropped(db: Any = db) -> None:
-                if db in waiting:
-                    give_up()
-
-            db.on_commit(committed)
-            # Django has no rollback hook. It just lets go of the callback.
-            weakref.finalize(committed, dropped).atexit = False
+@contextmanager
+def _in_thread(language: str | None, zone: tzinfo) -> Iterator[None]:
+    is_active = language == translation.get_language()  # Activating one loads its catalogue.
+    try:
+        with (
+            nullcontext() if is_active else translation.override(language),
+            timezone.override(zone),
+        ):
+            yield
+    finally:
+        release_connections()
 
 
 def release_connections() -> None:

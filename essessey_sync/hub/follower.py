@@ -9,20 +9,24 @@ from contextlib import suppress
 from essessey_sync.core.event import Event
 from essessey_sync.core.threads import start_thread
 from essessey_sync.errors import CannotResume, StoreUnavailable
-from essessey_sync.hub import verdicts
+from essessey_sync.hub import failures
 from essessey_sync.hub.health import Health
-from essessey_sync.hub.log import TurnLog
 from essessey_sync.hub.settings import Settings
+from essessey_sync.hub.turn_log import TurnLog
 from essessey_sync.message.parsed import ErrorInfo
-from essessey_sync.stores.turns import VERDICT_POSITION, Chunk, State, TurnStore, unpack_events
+from essessey_sync.stores.turns import LOST_POSITION, Chunk, State, TurnStore, unpack_events
 
 logger = logging.getLogger(__name__)
 
 _MAX_WAIT_SECONDS = 0.5
-_LOADERS = 16
+_LAST_PAGE_BYTES = 64 * 1024  # After a smaller read, a load has caught up with a live turn.
+_CAUSES: dict[State | None, ErrorInfo] = {
+    "overdue": failures.STORE_UNAVAILABLE,
+    "erased": failures.ERASED,
+}
 
 
-class Logs:
+class Follower:
     """Gives all the readers of a turn one log, which lives as long as someone refers to it.
 
     The first reader of a live remote turn starts the follower thread, which reads every such turn
@@ -33,12 +37,14 @@ class Logs:
         self._store = store
         self._settings = settings
         self._health = health
-        self._lock = threading.Lock()  # Guards the three below, and a log's `local`.
+        self._lock = threading.Lock()  # Guards everything below, and a log's `local`.
         self._logs: weakref.WeakValueDictionary[str, TurnLog] = weakref.WeakValueDictionary()
         self._followed: weakref.WeakValueDictionary[str, TurnLog] = weakref.WeakValueDictionary()
         self._following = False
         # Readers that arrive together wait for the first one's load.
-        self._loaders = [threading.Lock() for _ in range(_LOADERS)]
+        self._loading: weakref.WeakValueDictionary[str, threading.Lock] = (
+            weakref.WeakValueDictionary()
+        )
 
     def adopt(self, turn_id: str) -> TurnLog:
         """Return the log for a turn just claimed. Readers who were waiting for it keep it."""
@@ -54,10 +60,13 @@ class Logs:
             if self._logs.get(log.turn_id) is log:
                 del self._logs[log.turn_id]
 
-    def open(self, turn_id: str) -> TurnLog:
+    def open(self, turn_id: str, *, whole: bool = False) -> TurnLog:
+        """`whole` says that the store has the ending, and that a log which lags will not do."""
         if (log := self._logs.get(turn_id)) is not None:
-            return log
-        with self._loaders[hash(turn_id) % _LOADERS]:
+            return log if log.ended or not whole else self._load(turn_id)
+        with self._lock:
+            loading = self._loading.setdefault(turn_id, threading.Lock())
+        with loading:
             if (log := self._logs.get(turn_id)) is not None:
                 return log
             loaded = self._load(turn_id)
@@ -80,16 +89,20 @@ class Logs:
     def _load(self, turn_id: str) -> TurnLog:
         log = TurnLog(turn_id)
         state = self._store.states([turn_id]).get(turn_id)
-        if state is not None:
-            whole = _copy(self._store.read({turn_id: 0}).get(turn_id, []), log)
-            if whole and (log.ended or state != "ended"):
-                return log
-        raise CannotResume("The turn is no longer retained.")
+        is_intact = state not in (None, "erased")
+        while is_intact and not log.ended:
+            chunks = self._store.read({turn_id: len(log.events)}).get(turn_id, [])
+            is_intact = _copy(chunks, log)
+            if not chunks or (state != "ended" and _size(chunks) < _LAST_PAGE_BYTES):
+                break
+        if not is_intact or (state == "ended" and not log.ended):
+            raise CannotResume("The turn is no longer retained.")
+        return log
 
     def _follow(self) -> None:
-        wait = min(_MAX_WAIT_SECONDS, self._settings.tick)
+        wait = min(_MAX_WAIT_SECONDS, self._settings.sweep_interval)
         next_audit = time.monotonic() + wait
-        doubts = _Doubts(self._settings)
+        stalls = _Stalls(self._settings)
         while positions := self._positions():
             audit = time.monotonic() >= next_audit
             try:
@@ -101,7 +114,7 @@ class Logs:
                 time.sleep(wait / 4)
             if audit:
                 next_audit = time.monotonic() + wait
-                for turn_id, cause in doubts.hopeless(positions, states).items():
+                for turn_id, cause in stalls.hopeless(positions, states).items():
                     self._give_up(turn_id, cause)
 
     def _positions(self) -> dict[str, int]:
@@ -115,7 +128,7 @@ class Logs:
             # A turn that is claimed here leaves `_followed` before its first write.
             if (log := self._followed.get(turn_id)) is not None:
                 if not _copy(chunks, log):
-                    self._give_up(turn_id, verdicts.STORE_LOST_TURN)
+                    self._give_up(turn_id, failures.STORE_LOST_TURN)
                 elif log.ended:
                     with self._lock:
                         self._followed.pop(turn_id, None)
@@ -127,36 +140,39 @@ class Logs:
                 return
             del self._logs[turn_id]
         logger.error("Gave up following turn %s: %s", turn_id, error.message)
-        log.cut(verdicts.unrecorded(error))
+        log.cut(failures.unstored_event(turn_id, error))
 
 
-class _Doubts:
+class _Stalls:
     """Finds the turns that will get no more chunks, since nothing would wake their readers."""
 
     def __init__(self, settings: Settings) -> None:
         self._patience = {
             # Its lease has lapsed and nobody has reaped it, or the store does not answer.
-            verdicts.STORE_UNAVAILABLE: settings.outage_limit,
+            failures.STORE_UNAVAILABLE: settings.outage_limit,
             # A live producer would have written it again at its next renewal.
-            verdicts.STORE_LOST_TURN: settings.hold,
+            failures.STORE_LOST_TURN: settings.lease_term,
+            failures.ERASED: -1,
         }
         self._since: dict[tuple[str, int, ErrorInfo], float] = {}
 
     def hopeless(self, positions: dict[str, int], states: dict[str, State]) -> dict[str, ErrorInfo]:
-        """A doubt lasts while it has the same cause and the turn has not grown."""
+        """Return the turns that have not grown, for the same cause, for too long."""
         now = time.monotonic()
         earlier, self._since = self._since, {}
         hopeless = {}
         for turn_id, position in positions.items():
             if (state := states.get(turn_id)) != "live":
-                cause = (
-                    verdicts.STORE_UNAVAILABLE if state == "overdue" else verdicts.STORE_LOST_TURN
-                )
-                doubt = turn_id, position, cause
-                self._since[doubt] = since = earlier.get(doubt, now)
+                cause = _CAUSES.get(state, failures.STORE_LOST_TURN)
+                stall = turn_id, position, cause
+                self._since[stall] = since = earlier.get(stall, now)
                 if now - since > self._patience[cause]:
                     hopeless[turn_id] = cause
         return hopeless
+
+
+def _size(chunks: list[Chunk]) -> int:
+    return sum(len(chunk.events) for chunk in chunks)
 
 
 def _copy(chunks: list[Chunk], log: TurnLog) -> bool:
@@ -164,15 +180,15 @@ def _copy(chunks: list[Chunk], log: TurnLog) -> bool:
     events: list[Event] = []
     length = len(log.events)
     for chunk in chunks:
-        if chunk.stop != VERDICT_POSITION:
+        if chunk.stop != LOST_POSITION:
             unpacked = unpack_events(chunk.events)
             lacking = chunk.stop - length - len(events)
             if lacking > len(unpacked):
                 return False
             events += unpacked[len(unpacked) - lacking :]
     ending = chunks[-1].ending if chunks else ""
-    reaped = bool(chunks) and chunks[-1].stop == VERDICT_POSITION
+    reaped = bool(chunks) and chunks[-1].stop == LOST_POSITION
     if reaped:
-        events.append(verdicts.recorded(log.turn_id, ending))
+        events.append(failures.reaped_event(log.turn_id, ending))
     log.extend(events, final=bool(ending), cut_short=reaped)
     return True

@@ -6,29 +6,31 @@ from essessey_sync.message.outbox import join_event_id
 from essessey_sync.message.parsed import ErrorInfo
 from essessey_sync.stores import turns
 
-RESERVED_NUMBER = "lost"
+LOST_NUMBER = "lost"  # In the id of a reaped turn's error, where other events have their number.
 
 PRODUCER_LOST = ErrorInfo(turns.PRODUCER_LOST, "The process that was producing the answer is gone.")
 NEVER_CLAIMED = ErrorInfo(turns.NEVER_CLAIMED, "No worker took up the turn in time.")
 STORE_UNAVAILABLE = ErrorInfo("store_unavailable", "The store was unavailable for too long.")
 STORE_LOST_TURN = ErrorInfo("store_unavailable", "The store no longer has the whole turn.")
+START_REFUSED = ErrorInfo("store_unavailable", "The store was unavailable when the turn began.")
 SHUTDOWN = ErrorInfo("shutdown", "The server shut down before the answer was finished.")
 TIMED_OUT = ErrorInfo("max_duration", "The answer took longer than its time limit.")
 ROLLED_BACK = ErrorInfo("rolled_back", "The transaction that started the turn was rolled back.")
-INTERRUPTED = ErrorInfo("internal_error", "The producer was interrupted as the turn ended.")
 NO_ROOM = ErrorInfo("too_many_turns", "The server had no room to start the answer.")
+ERASED = ErrorInfo("erased", "The answer was deleted.")
+SINK_DROPPED = ErrorInfo("events_lost", "This sink refused an event, and gets no more of the turn.")
 
 
-def recorded(turn_id: str, verdict: str) -> Event:
-    """Return the event for the verdict with which a store reaped a turn."""
-    error = NEVER_CLAIMED if verdict == turns.NEVER_CLAIMED else PRODUCER_LOST
-    return Event(wire.ERROR, unrecorded(error).data, join_event_id(turn_id, RESERVED_NUMBER))
+def reaped_event(turn_id: str, ending: str) -> Event:
+    """Return the terminal event of a turn that the store reaped with this ending."""
+    error = NEVER_CLAIMED if ending == turns.NEVER_CLAIMED else PRODUCER_LOST
+    payload = wire.payload(wire.ERROR, error=error)
+    return Event(wire.ERROR, payload, join_event_id(turn_id, LOST_NUMBER))
 
 
-def unrecorded(error: ErrorInfo) -> Event:
-    """Return an error with no id, so that a later resume gets what the store says."""
-    return Event(wire.ERROR, wire.payload(wire.ERROR, error=error))
+def unstored_event(turn_id: str, error: ErrorInfo) -> Event:
+    """Return an error with no id, so that a later resume gets what the store says.
 
-
-def error_of(verdict: Event) -> ErrorInfo:
-    return ErrorInfo(**verdict.json()["error"])
+    Its payload names the turn instead, for a transport on which several turns mix.
+    """
+    return Event(wire.ERROR, wire.payload(wire.ERROR, error=error, epoch=turn_id))
