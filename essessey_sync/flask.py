@@ -10,6 +10,7 @@ from typing import Any, Unpack
 from essessey_sync import sse
 from essessey_sync.core.extras import needs_extra
 from essessey_sync.errors import ConfigurationError, EssesseyError
+from essessey_sync.hub import startup
 from essessey_sync.hub.host import Host, Request
 from essessey_sync.hub.hub import Hub, Store, lazy_runtime
 from essessey_sync.hub.runtime import Runtime
@@ -52,6 +53,7 @@ class FlaskHub(Hub):
             raise TypeError("FlaskHub takes the app first: FlaskHub(app, store=...).")
         self._defaults: dict[str, Any] = {"store": store, **options}
         self._apps: weakref.WeakSet[Flask] = weakref.WeakSet()
+        startup.on_worker_start(self.wake)
         if app is not None:
             self.init_app(app)
 
@@ -68,6 +70,10 @@ class FlaskHub(Hub):
             )
         app.extensions.setdefault("essessey", {})[self] = state
         self._apps.add(app)
+
+    def wake(self) -> None:
+        for app in list(self._apps):
+            app.extensions["essessey"][self].get().keep_watch()
 
     def runtime(self) -> Runtime:
         apps = [current_app] if has_app_context() else list(self._apps)

@@ -1,7 +1,6 @@
 """The Django integration."""
 
 import asyncio
-import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,11 +12,11 @@ from essessey_sync import sse
 from essessey_sync.core.extras import needs_extra
 from essessey_sync.core.process import PerProcess
 from essessey_sync.errors import ConfigurationError, EssesseyError
+from essessey_sync.hub import startup
 from essessey_sync.hub.host import Host, Request
 from essessey_sync.hub.hub import Hub, Store, lazy_runtime
 from essessey_sync.hub.runtime import Runtime
 from essessey_sync.hub.settings import CALLBACKS, Options, Settings
-from essessey_sync.stores import EventStore
 from essessey_sync.wsgi.answer import (
     ERROR_STATUSES,
     Answer,
@@ -35,6 +34,7 @@ with needs_extra("django"):
     from django.core.signals import setting_changed
     from django.db import connections
     from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
+    from django.urls import get_resolver
     from django.utils import timezone, translation
     from django.utils.deprecation import MiddlewareMixin
     from django.utils.module_loading import import_string
@@ -55,6 +55,7 @@ class DjangoHub(Hub):
         self._defaults: dict[str, Any] = {"store": store, **options}
         self._configured = PerProcess(self._configure)
         setting_changed.connect(self._reconfigure)
+        startup.on_worker_start(self.wake)
 
     def runtime(self) -> Runtime:
         return self._configured.get()
@@ -84,6 +85,14 @@ class DjangoHub(Hub):
 
 class HubMiddleware(MiddlewareMixin):
     """Shows the hub the request, and answers for the hub's errors. It never touches a body."""
+
+    def __init__(self, get_response: Any) -> None:
+        super().__init__(get_response)
+        startup.on_worker_start(self._import_views)
+
+    def _import_views(self) -> object:
+        """Django would import them, and with them the hubs, only at the first request."""
+        return get_resolver().url_patterns
 
     def process_request(self, request: HttpRequest) -> None:
         _request.set(read_request(request.META))

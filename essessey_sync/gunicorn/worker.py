@@ -15,7 +15,7 @@ from essessey_sync.core.threads import start_thread
 from essessey_sync.gunicorn import internals
 from essessey_sync.gunicorn.pump import Pump
 from essessey_sync.gunicorn.unwrap import innermost, name_of
-from essessey_sync.hub import shutdown
+from essessey_sync.hub import shutdown, startup
 from essessey_sync.hub.cursor import Cursor
 from essessey_sync.wsgi.request import HAS_ROOM, STREAMS_A_TURN
 
@@ -102,6 +102,7 @@ class Worker(internals.Base):
             self.log.warning("Streams are each holding a request thread, because %s.", cause)
 
     def run(self) -> None:
+        startup.start_worker()
         requests_over = threading.Event()
 
         def has_requests() -> bool:

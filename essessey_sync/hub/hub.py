@@ -10,7 +10,7 @@ from essessey_sync import stores
 from essessey_sync.core.process import PerProcess
 from essessey_sync.core.protocols import Sink
 from essessey_sync.errors import ConfigurationError, StoreUnavailable, TurnNotFound
-from essessey_sync.hub import failures, shutdown
+from essessey_sync.hub import failures, shutdown, startup
 from essessey_sync.hub.debts import Handler
 from essessey_sync.hub.host import Host, Request
 from essessey_sync.hub.job import OnFinish, make_job
@@ -37,6 +37,7 @@ class Hub:
 
     def __init__(self, store: Store = "memory://", **options: Unpack[Options]) -> None:
         self._state = lazy_runtime(store, Settings.from_options(options), Host())
+        startup.on_worker_start(self.wake)
 
     def create(
         self,
@@ -147,6 +148,10 @@ class Hub:
         grace = runtime.settings.shutdown_grace if timeout is None else timeout
         shutdown.close(runtime, time.monotonic() + grace)
 
+    def wake(self) -> None:
+        """Look after other processes' turns from now on, as the hub does from its first use."""
+        self.runtime().keep_watch()
+
     def runtime(self) -> Runtime:
         """The hub's state in this process. It is for a framework's subclass to override."""
         return self._state.get()
@@ -216,7 +221,7 @@ def _new_record(
 def _instead_of_a_new_turn(
     runtime: Runtime, request: Request | None, wanted: TurnRecord, stream_id: Name | None
 ) -> Turn | None:
-    """A HEAD starts no turn, and an EventSource that reconnects gets the one that it was reading."""
+    """A HEAD starts no turn, and an EventSource that reconnects gets the one it was reading."""
     if request is None:
         return None
     if request.method == "HEAD":

@@ -399,6 +399,8 @@ class Run:
         if self._services.settings.on_end is None or replica.seal is None:
             self._take(Input.REPORTED, False)
             return
+        if not replica.is_sealed:
+            logger.warning("on_end gets an ending of turn %s that the store lacks.", replica.record.id)
         record = replica.record._replace(
             ending=replica.seal.last.ending, ended_at=replica.seal.ended_at
         )

@@ -75,6 +75,30 @@ def test_a_turn_that_does_not_fit_ends_with_a_shutdown_error(serve, store, tmp_p
     hub.close()
 
 
+def test_saves_that_queue_at_a_deploy_all_get_their_time(serve, store, tmp_path):
+    app = "tests.gunicorn.apps:with_slow_saves(0.025)"
+    with serve("--graceful-timeout", "10", store=store, app=app) as site:
+        for n in range(120):  # Three seconds of saves, one at a time.
+            stream(site, "POST", f"/turn/{n}?gate=never").close()
+        site.process.terminate()
+        assert site.process.wait(20) == 0
+        assert "is exiting before" not in site.log
+    assert len(records(tmp_path, "finished")) == 120
+
+
+def test_a_save_that_does_not_fit_is_logged_and_left_to_the_next_worker(serve, store, tmp_path):
+    app = "tests.gunicorn.apps:with_slow_saves(600)"
+    with serve("--graceful-timeout", "4", store=store, app=app, lease=2) as site:
+        source = stream(site, "POST", "/turn/a?gate=never")
+        [*_, last] = head = read_until_text(source)
+        site.process.terminate()
+        assert reassemble([*head, *source]).error.type == "shutdown"
+        assert site.process.wait(20) == 0
+        assert f"has returned for 1 turns: {last.id.partition('.')[0]}." in site.log
+    with serve(store=store, app="tests.gunicorn.apps:with_slow_saves(0)"):  # It gets no request.
+        assert wait_until(lambda: records(tmp_path, "finished")) == [["a", "failed"]]
+
+
 def test_readers_of_another_processs_turn_are_let_go_at_once(serve, store):
     hub, producer = Hub(store), Gated()
     hub.start(producer, stream_id="a", owner=1)

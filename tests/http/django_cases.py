@@ -1,11 +1,13 @@
 """Django test cases, which test_django.py runs."""
 
+import contextvars
 import threading
 from contextlib import suppress
 
 from django.db import connection, connections, transaction
 from django.test import RequestFactory, SimpleTestCase, TestCase, TransactionTestCase
 from django.test.utils import override_settings
+from django.utils import timezone, translation
 
 from essessey_sync import ConfigurationError, TurnFailed
 from essessey_sync.django import DjangoHub, sse_response
@@ -13,7 +15,8 @@ from essessey_sync.providers import relay, run_tools
 from essessey_sync.testing import read
 from tests.apps.django_urls import hub
 from tests.providers.hosts import call, chunk
-from tests.support.turns import rich_turn
+from tests.support.turns import error_of, rich_turn
+from tests.support.waiting import wait_until
 
 
 def sql(statement):
@@ -78,6 +81,45 @@ class Transactions(TransactionTestCase):
         assert runs == []
         hub.start(rich_turn, owner=1, stream_id="s").result(30)
 
+    def test_a_commit_counts_although_an_earlier_hook_raises(self):
+        queued = []
+        with self.assertRaises(ZeroDivisionError), transaction.atomic():
+            transaction.on_commit(lambda: 1 / 0)
+            with suppress(KeyError), transaction.atomic():
+                undone = hub.start(rich_turn, owner=1)
+                raise KeyError
+            turn = hub.start(rich_turn, owner=1)
+            waiting = hub.create(owner=1, enqueue=queued.append)
+        wait_until(lambda: turn.status != "streaming")  # A read would start it.
+        assert (turn.status, waiting.status, queued) == ("completed", "streaming", [waiting])
+        assert error_of(undone).type == "rolled_back"
+
+    def test_enqueue_waits_for_the_commit(self):
+        queued = []
+        with transaction.atomic():
+            turn = hub.create(owner=1, enqueue=queued.append)
+            assert queued == []
+        assert queued == [turn]
+        assert hub.run(turn.id, rich_turn)
+
+    def test_a_rollback_fails_a_created_turn_at_once(self):
+        queued = []
+        for enqueue in (queued.append, None):
+            with suppress(KeyError), transaction.atomic():
+                turn = hub.create(owner=1, stream_id="rolled back", enqueue=enqueue)
+                raise KeyError
+            assert (turn.snapshot().error.type, queued) == ("rolled_back", [])
+
+    def test_a_broker_that_is_down_at_the_commit_fails_its_turn_and_no_other(self):
+        def refuse(turn):
+            raise ConnectionError
+
+        with self.assertRaises(ConnectionError), transaction.atomic():
+            refused = hub.create(owner=1, enqueue=refuse)
+            other = hub.start(rich_turn, owner=1)
+        assert refused.snapshot().error.type == "internal_error"
+        wait_until(lambda: other.status == "completed")
+
     def test_the_requests_connection_is_released_before_streaming_and_the_producers_after(self):
         producers = []
 
@@ -91,6 +133,31 @@ class Transactions(TransactionTestCase):
         assert connection.connection is None
         assert b"message_stop" in b"".join(chunks)
         assert producers[0].connection is None
+
+
+class Context(SimpleTestCase):
+    def test_producers_tools_and_on_finish_get_the_requests_state_and_on_end_does_not(self):
+        tenant, seen = contextvars.ContextVar("tenant", default="public"), []
+
+        def look(*_):
+            zone = timezone.get_current_timezone_name()
+            seen.append((translation.get_language(), zone, tenant.get()))
+
+        def produce(pub):
+            look()
+            translation.activate("fr")
+            tenant.set("changed")
+            run_tools(pub, relay(pub, [call("{}", "f", id="c"), chunk("tool_calls")]), {"f": look})
+
+        look()
+        tenant.set("acme")
+        for eager in (False, True):
+            with translation.override("de"), timezone.override("Asia/Tokyo"):
+                DjangoHub(on_end=look, eager=eager).start(produce, owner=1, on_finish=look).result()
+                assert translation.get_language() == "de"
+        default, *turns = seen
+        request, tool = ("de", "Asia/Tokyo", "acme"), ("fr", "Asia/Tokyo", "changed")
+        assert turns == [request, tool, request, default] * 2
 
 
 class Configuration(SimpleTestCase):

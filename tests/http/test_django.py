@@ -11,7 +11,7 @@ from tests.support.site import app_env
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["InsideTestCase", "Transactions", "Configuration"])
+@pytest.mark.parametrize("case", ["InsideTestCase", "Transactions", "Context", "Configuration"])
 def test_djangos_runner_passes(tmp_path, case):
     command = [sys.executable, "-m", "django", "test", f"tests.http.django_cases.{case}"]
     command += ["--settings", "tests.apps.django_settings", "--top-level-directory", "."]

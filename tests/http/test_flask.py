@@ -1,5 +1,6 @@
 """What is particular to Flask."""
 
+import contextvars
 import threading
 
 import flask
@@ -7,8 +8,9 @@ import pytest
 from flask import Flask, current_app, g
 from werkzeug.local import LocalProxy
 
-from essessey_sync import ConfigurationError, Event, spawn
-from essessey_sync.flask import FlaskHub, sse_response
+from essessey_sync import ConfigurationError, Event, Hub, spawn
+from essessey_sync.flask import FlaskHub, sse_response, websocket_response
+from essessey_sync.sse import SSESource
 from essessey_sync.testing import read
 from tests.support.turns import Gated, rich_turn
 
@@ -38,6 +40,44 @@ def test_producers_and_callbacks_get_a_fresh_app_context_that_is_torn_down():
     assert read(serving(view, app).post()).status == "completed"
     assert seen == [("mine", None, False)] * 2
     assert sorted(teardowns) == ["producer", "saver", "view"]
+
+
+def test_a_plain_hub_carries_a_requests_variables_but_not_the_request():
+    hub, tenant, seen = Hub(), contextvars.ContextVar("tenant"), []
+
+    def view():
+        tenant.set("acme")
+        look = lambda _: seen.append((tenant.get(), flask.has_app_context()))  # noqa: E731
+        return sse_response(hub.start(look, owner=1, on_finish=look))
+
+    read(serving(view).post())
+    assert seen == [("acme", False)] * 2
+
+
+def test_a_turn_that_is_kept_from_its_request_is_like_any_other_in_the_next():
+    app, kept = Flask(__name__), []
+    hub, producer = FlaskHub(app), Gated()
+    app.add_url_rule("/ws", "ws", lambda: websocket_response(kept[0]))
+
+    def view():
+        kept.append(kept[0] if kept else hub.start(producer, owner=1))
+        return sse_response(kept[0])
+
+    client = serving(view, app)
+    client.post().close()
+    assert client.get("/ws").status_code == 400
+    producer.open()
+    assert kept[0].result(30).status == "completed"
+    *_, before_last, last = kept[0].events()
+    assert list(SSESource(client.get(headers={"Last-Event-ID": before_last.id}).data)) == [last]
+    assert client.post(headers={"Last-Event-ID": last.id}).status_code == 204
+
+
+def test_an_id_that_is_too_long_is_the_clients_mistake():
+    app = Flask(__name__)
+    hub = FlaskHub(app)
+    response = serving(lambda: hub.create(owner=1, stream_id="s" * 2000), app).post()
+    assert (response.status_code, response.json["error"]["type"]) == (400, "too_long")
 
 
 def test_one_extension_serves_several_apps_each_by_its_own_config():

@@ -8,7 +8,7 @@ import pytest
 
 from essessey_sync import reassemble
 from tests.support.servers import Server, free_port, gunicorn, nginx
-from tests.support.site import APPS, app_env, read_until_text, request, stats, stream
+from tests.support.site import APPS, app_env, read_until_text, records, request, stats, stream
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -54,6 +54,18 @@ def test_the_first_token_arrives_before_the_second_is_produced(site, tmp_path):
     events = [*head, *rest]
     assert reassemble(events).text == "0 1 "
     assert request(site, "GET", "/ask/a", after=events[-1].id).status == 204
+
+
+def test_a_graceful_stop_of_uvicorn_saves_a_turn_that_nobody_reads(tmp_path):
+    port = free_port()
+    words = COMMANDS["uvicorn-django"].format(port=port).split()
+    env = app_env(tmp_path, shutdown_grace=0.1)
+    with Server([sys.executable, "-m", *words], port, env=env) as site:
+        with stream(site, "POST", "/turn/a?gate=never") as source:
+            read_until_text(source)
+        site.process.terminate()
+        site.process.wait(30)
+    assert records(tmp_path, "finished") == [["a", "failed"]]
 
 
 def test_the_official_anthropic_sdk_rebuilds_a_turn(tmp_path):

@@ -16,22 +16,9 @@ from essessey_sync import (
     TurnFailed,
     reassemble,
 )
-from essessey_sync.hub import lease as lease_module
-from tests.support.turns import Gated, rich_turn
+from essessey_sync.hub import replica as replica_module
+from tests.support.turns import Gated, error_of, gated, rich_turn
 from tests.support.waiting import in_thread, wait_until
-
-
-def error_of(turn):
-    with pytest.raises(TurnFailed) as raised:
-        turn.result(20)
-    return raised.value.partial.error.type
-
-
-def gated(hub, **options):
-    producer = Gated()
-    turn = hub.start(producer, **{"owner": 1, "stream_id": "s"} | options)
-    assert producer.waiting.wait(30)
-    return turn, producer
 
 
 def store_of(hub):
@@ -60,7 +47,7 @@ class TestEndings:
 
         turn = hub.create(owner=1)
         running = in_thread(hub.run, turn.id, rich_turn, on_finish=save)
-        assert error_of(turn) == "internal_error"
+        assert error_of(turn).type == "internal_error"
         assert isinstance(running.exception(20), SystemExit)
 
     def test_an_interrupt_during_the_last_events_does_not_strand_readers(self, hub):
@@ -87,31 +74,6 @@ class TestEndings:
         almost, done = turn.events(delta.id), turn.events(stop.id)
         leave.set()
         assert (list(almost), list(done)) == ([stop], [])
-
-    def test_a_turn_abandoned_at_shutdown_goes_to_on_lost_and_not_to_on_finish(self, make_hub):
-        stuck, leave, saved, lost = threading.Event(), threading.Event(), [], []
-
-        class Stuck:
-            def emit(self, event):
-                if event.event == "content_block_delta":
-                    stuck.set()
-                    leave.wait(30)
-
-        hub = make_hub(lease=1, on_lost=lost.append)
-        other = make_hub(lease=1, on_lost=lost.append)
-        turn = hub.create(owner=1, stream_id="s")
-        reading = turn.events()
-        running = in_thread(hub.run, turn.id, rich_turn, sinks=[Stuck()], on_finish=saved.append)
-        assert stuck.wait(30)
-        hub.runtime().close(0, ending_seconds=0.1)
-        assert reassemble(reading).error.type == "shutdown"
-        stopping = [t for t in threading.enumerate() if t.name == "essessey-stop"]
-        leave.set()
-        running.result(20)
-        wait_until(lambda: not any(thread.is_alive() for thread in stopping))
-        other.get("s", owner=1)
-        assert [turn.id for turn in wait_until(lambda: lost)] == [turn.id]
-        assert saved == []
 
 
 class TestAClosedHub:
@@ -157,21 +119,22 @@ class TestAClosedHub:
 
 
 class TestWithNoThreadToBeHad:
-    def test_a_start_leaves_the_stream_free(self, hub, monkeypatch):
+    @pytest.mark.parametrize("role", ["keeper", "replicator", "timers"])
+    def test_a_start_leaves_the_stream_free(self, hub, monkeypatch, role):
         with monkeypatch.context() as patch, pytest.raises(RuntimeError):
-            refuse_threads(patch, "keeper")
+            refuse_threads(patch, role)
             hub.start(rich_turn, owner=1, stream_id="s")
         assert hub.start(rich_turn, owner=1, stream_id="s").result(20).status == "completed"
 
     def test_a_cancel_still_ends_the_turn(self, hub, monkeypatch):
         turn, _ = gated(hub)
-        refuse_threads(monkeypatch, "stop")
+        refuse_threads(monkeypatch, "ender")
         turn.cancel()
         assert turn.result(5).status == "cancelled"
 
     def test_a_turn_with_no_producer_fails(self, hub, monkeypatch):
         refuse_threads(monkeypatch, "producer")
-        assert error_of(hub.start(rich_turn, owner=1)) == "too_many_turns"
+        assert error_of(hub.start(rich_turn, owner=1)).type == "too_many_turns"
 
 
 class TestLeases:
@@ -180,7 +143,7 @@ class TestLeases:
         other = make_hub(lease=2)
         doomed = make_hub(lease=2, claim_timeout=2).create(owner=1)
         remote = other.get("s", owner=1)
-        assert error_of(doomed) == "never_claimed"  # So more than a lease has passed.
+        assert error_of(doomed).type == "never_claimed"  # So more than a lease has passed.
         producer.open()
         assert turn.result(20).status == remote.result(20).status == "completed"
 
@@ -188,19 +151,20 @@ class TestLeases:
         hub = make_hub(lease=600)  # Its next renewal is minutes away.
         turn, _ = gated(hub)
         wait_until(lambda: not hub.stats()["store_backlog"])
-        lease = hub.runtime().runs[turn.id].lease
-        renewed_at = lease.renewed_at
-        renewal = lease.next_batch(renew=True, with_events=False)
+        replica = hub.runtime().runs[turn.id].replica
+        renewed_at = replica.renewed_at
+        renewal = replica.next_batch(renew=True, with_events=False)
         store_of(hub).write([renewal], 0.001)  # As when the store's clock jumps ahead.
-        wait_until(lambda: lease.renewed_at > renewed_at, 10)
+        wait_until(lambda: replica.renewed_at > renewed_at, 10)
         assert not store_of(hub).lookup(turn.id).overdue
 
-    def test_a_reader_does_not_wait_for_ever_on_a_turn_that_nobody_reaps(self, make_hub):
+    def test_a_reader_does_not_wait_for_ever_on_a_turn_that_nobody_reaps(self, make_hub, monkeypatch):
         hub = make_hub(lease=1, claim_timeout=0.01, outage_limit=0.3)
+        monkeypatch.setattr(store_of(hub), "sweep", lambda grace, reap: 0)
         turn = hub.create(owner=1)
-        hub.close(0)
         with turn.events() as source:
-            assert source.get(20).json()["error"]["type"] in ("store_unavailable", "never_claimed")
+            assert source.get(20).json()["error"]["type"] == "store_unavailable"
+        assert store_of(hub).lookup(turn.id).state == "overdue"
 
     def test_on_lost_is_called_even_if_the_turn_cannot_be_read(self, make_hub, monkeypatch):
         lost = []
@@ -218,7 +182,7 @@ class TestLeases:
 
         hub = make_hub(lease=1, claim_timeout=0.01, on_lost=leave)
         turn_ids = [hub.create(owner=1).id for _ in range(5)]
-        wait_until(lambda: sorted(lost) == sorted(turn_ids), 10)
+        wait_until(lambda: set(lost) == set(turn_ids), 10)
 
 
 class TestAStoreThatTakesNoEvents:
@@ -229,7 +193,7 @@ class TestAStoreThatTakesNoEvents:
         with monkeypatch.context() as patch:
             patch.setattr(store_of(hub), "write", unavailable)
             turn = hub.start(rich_turn, owner=1)
-            assert error_of(turn) == "store_unavailable"
+            assert error_of(turn).type == "store_unavailable"
             with pytest.raises(TooManyTurns):
                 hub.start(rich_turn, owner=1)
         wait_until(lambda: hub.get(turn.stream_id, owner=1).snapshot().status == "completed")
@@ -237,7 +201,7 @@ class TestAStoreThatTakesNoEvents:
     def test_they_are_forgotten_after_their_ttl(self, make_hub, monkeypatch):
         hub = make_hub(outage_limit=0.1, ttl=0.1)
         monkeypatch.setattr(store_of(hub), "write", unavailable)
-        assert error_of(hub.start(rich_turn, owner=1)) == "store_unavailable"
+        assert error_of(hub.start(rich_turn, owner=1)).type == "store_unavailable"
         wait_until(lambda: hub.stats()["store_backlog"] == 0)
 
 
@@ -261,7 +225,7 @@ class TestMemory:
         wait_until(lambda: log() is None, 5)
 
     def test_a_backlog_of_large_events_is_packed_about_once(self, monkeypatch):
-        hub, packed, pack = Hub(), [], lease_module.pack_events
+        hub, packed, pack = Hub(), [], replica_module.pack_events
 
         def counting_pack(events):
             packed.append(len(events))
@@ -272,7 +236,7 @@ class TestMemory:
             turn = hub.start(lambda pub: pub.text("x" * 20_000_000), owner=1)
             source = turn.events()
             wait_until(lambda: hub.stats()["store_backlog"] > 4000)
-            monkeypatch.setattr(lease_module, "pack_events", counting_pack)
+            monkeypatch.setattr(replica_module, "pack_events", counting_pack)
         count = len(list(source))
         hub.close(0)
         assert sum(packed) < 4 * count

@@ -3,6 +3,7 @@
 import random
 import threading
 import uuid
+from datetime import UTC, datetime
 
 import pytest
 
@@ -14,6 +15,7 @@ from essessey_sync import (
     HubClosed,
     InMemorySink,
     PublicError,
+    TooLong,
     TooManyReaders,
     TooManyTurns,
     TurnCancelled,
@@ -22,21 +24,8 @@ from essessey_sync import (
     TurnNotFound,
     reassemble,
 )
-from tests.support.turns import Gated, published, rich_turn
+from tests.support.turns import Gated, error_of, gated, published, rich_turn
 from tests.support.waiting import in_thread, wait_until
-
-
-def error_of(turn):
-    with pytest.raises(TurnFailed) as raised:
-        turn.result(30)
-    return raised.value.partial.error
-
-
-def gated(hub, **options):
-    producer = Gated()
-    turn = hub.start(producer, **{"owner": 1, "stream_id": "s"} | options)
-    assert producer.waiting.wait(30)
-    return turn, producer
 
 
 class TestFinding:
@@ -75,6 +64,36 @@ class TestFinding:
         assert hub.get("s", owner=1).snapshot().text == "one"
         producer.open()
         wait_until(lambda: hub.find(turn.stream_id, owner=1) is None)
+
+
+class TestFields:
+    def test_every_process_sees_the_metadata_and_no_client_does(self, make_hub):
+        metadata = {"tenant": "acme\0é", "ids": [1, 2]}
+        turn = make_hub().start(rich_turn, owner=1, stream_id="s", metadata=metadata)
+        assert turn.metadata == make_hub().get("s", owner=1).metadata == metadata
+        assert not any(b"acme" in event.data for event in turn.events())
+        assert make_hub().create(owner=1).metadata == {}
+
+    def test_metadata_that_is_too_large_or_not_json_is_refused(self):
+        hub = Hub()
+        hub.create(owner=1, metadata="x" * (16 * 1024 - 2))
+        with pytest.raises(TooLong, match="16384"):
+            hub.create(owner=1, stream_id="s", metadata="x" * 16 * 1024)
+        with pytest.raises(TypeError, match="JSON"):
+            hub.create(owner=1, stream_id="s", metadata={"user": object()})
+        assert hub.find("s", owner=1) is None
+
+    @pytest.mark.parametrize("status", ["completed", "cancelled", "failed"])
+    def test_a_handle_follows_its_turns_status_and_times(self, make_hub, status):
+        before = datetime.now(UTC)
+        turn, producer = gated(make_hub(), on_finish=lambda _: 1 / (status != "failed"))
+        handles = [turn, make_hub().get("s", owner=1)]
+        assert {(h.status, h.ended_at, h.part) for h in handles} == {("streaming", None, 1)}
+        turn.cancel() if status == "cancelled" else producer.open()
+        list(turn.events())
+        [(found, started_at, ended_at)] = {(h.status, h.started_at, h.ended_at) for h in handles}
+        assert found == turn.snapshot().status == status
+        assert before <= started_at <= ended_at <= datetime.now(UTC)
 
 
 class TestResuming:
@@ -212,8 +231,8 @@ class TestProducingElsewhere:
             runs.append(pub.model)
             pub.text("hi")
 
-        for racer in [in_thread(each.run, turn.id, produce) for each in (hub, other, hub)]:
-            racer.result(30)
+        racers = [in_thread(each.run, turn.id, produce) for each in (hub, other, hub)]
+        assert sorted(racer.result(30) for racer in racers) == [False, False, True]
         assert (reassemble(reading).text, runs) == ("hi", ["m"])
 
     def test_of_two_starts_one_wins(self, make_hub):
@@ -223,10 +242,11 @@ class TestProducingElsewhere:
         assert outcomes.count(TurnInProgress) == 3
         assert outcomes.count(type(None)) == 1
 
-    def test_a_turn_cancelled_before_its_claim_never_runs(self, hub):
+    def test_a_turn_cancelled_before_its_claim_never_runs(self, hub, caplog):
         turn, runs = hub.create(owner=1), []
         turn.cancel()
-        hub.run(turn.id, runs.append)
+        assert hub.run(turn.id, runs.append) is False
+        assert "was not run: it has ended (cancelled)" in caplog.text
         turn.start(runs.append)
         assert (turn.result(30).status, runs) == ("cancelled", [])
 
@@ -311,13 +331,36 @@ class TestFinishing:
 class TestLimits:
     def test_a_refused_start_leaves_the_stream_free(self, make_hub):
         hub = make_hub(max_turns=1)
-        turn, _ = gated(hub)
+        turn, producer = gated(hub)
         with pytest.raises(TooManyTurns):
             hub.start(rich_turn, owner=1, stream_id="t")
         with pytest.raises(TooManyTurns):
             hub.create(owner=1, stream_id="t").start(rich_turn)
-        turn.cancel()
+        producer.open()
+        turn.result(30)
         assert hub.start(rich_turn, owner=1, stream_id="t").result(30).status == "completed"
+
+    def test_a_stopped_producer_counts_until_it_returns(self, make_hub, caplog):
+        hub, producers = make_hub(max_turns=3), []
+        for _ in range(3):
+            turn, producer = gated(hub)
+            producers.append(producer)
+            turn.cancel()
+        assert hub.stats()["live_turns"] == 3
+        with pytest.raises(TooManyTurns):
+            hub.start(rich_turn, owner=1)
+        assert "3 ended turns count against max_turns" in caplog.text
+        for producer in producers:
+            producer.open()
+        wait_until(lambda: hub.stats()["live_turns"] == 0)
+        assert hub.start(rich_turn, owner=1).result(30).status == "completed"
+
+    @pytest.mark.parametrize("name", ["owner", "stream_id", "message_id", "model"])
+    def test_a_name_may_have_a_kilobyte_and_no_more(self, name):
+        hub = Hub()
+        hub.create(**{"owner": 1} | {name: "é" * 512})
+        with pytest.raises(TooLong, match=f"{name} is over the limit of 1024 bytes"):
+            hub.create(**{"owner": 1} | {name: "é" * 512 + "e"})
 
     def test_readers_are_counted_until_they_close_or_are_dropped(self, make_hub):
         hub = make_hub(max_readers=2)

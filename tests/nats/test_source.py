@@ -7,17 +7,19 @@ import pytest
 from essessey_sync import (
     EventsLost,
     EventTooLarge,
+    Hub,
     InMemorySink,
     MultiSink,
     Publisher,
     SlowConsumer,
+    StoreUnavailable,
     TransportError,
     pipe,
     reassemble,
 )
 from essessey_sync.nats import NatsSink, NatsSource, connect
 from tests.support.servers import free_port, nats_server
-from tests.support.turns import published, rich_turn
+from tests.support.turns import Gated, published, rich_turn
 from tests.support.waiting import in_thread, wait_until
 
 pytestmark = pytest.mark.slow
@@ -35,6 +37,33 @@ def test_a_source_is_subscribed_once_it_is_constructed(server, conn):
             with NatsSource(other, ("at", attempt)) as source:
                 pipe(events, NatsSink(conn, ("at", attempt)))
                 assert list(source) == events
+
+
+def test_a_reader_learns_at_once_that_the_hub_dropped_its_sink(conn):
+    hub, rest = Hub(), Gated()
+    with NatsSource(conn, "dropped") as source:
+        sinks = [NatsSink(conn, "dropped")]
+        hub.start(lambda pub: (pub.event("big", TOO_LARGE), rest(pub)), owner=1, sinks=sinks)
+        with pytest.raises(EventsLost, match="never came"):
+            read(source, 3)
+    hub.close(0)
+
+
+def test_an_ending_with_no_id_ends_its_own_turn_and_no_other(conn, monkeypatch):
+    def refuse(*_):
+        raise StoreUnavailable("down")
+
+    healthy, cut_off, rest = Hub(), Hub(outage_limit=0.1, ttl=0.1), Gated()
+    monkeypatch.setattr(cut_off.runtime().store, "write", refuse)
+    sinks = [NatsSink(conn, "mixed")]
+    with NatsSource(conn, "mixed", many_turns=True) as source:
+        healthy.start(rest, owner=1, sinks=sinks)
+        assert rest.waiting.wait(30)
+        *_, ending = cut_off.start(rich_turn, owner=1, sinks=sinks).events()
+        assert ending.id is None
+        rest.open()
+        assert in_thread(reassemble, source).result(20).text == "onetwo"
+        assert in_thread(reassemble, source).result(20).error.type == "store_unavailable"
 
 
 def test_the_longest_name_under_the_longest_prefix_survives(conn):

@@ -3,7 +3,9 @@
 import threading
 from concurrent.futures import Future
 
-from essessey_sync import InMemorySink, Publisher
+import pytest
+
+from essessey_sync import InMemorySink, Publisher, TurnFailed
 
 
 def rich_turn(pub):
@@ -52,3 +54,17 @@ class Gated:
 
     def open(self):
         self._gate.set()
+
+
+def gated(hub, **options):
+    """Start a `Gated` turn, and return it with its producer once that waits."""
+    producer = Gated()
+    turn = hub.start(producer, **{"owner": 1, "stream_id": "s"} | options)
+    assert producer.waiting.wait(30)
+    return turn, producer
+
+
+def error_of(turn):
+    with pytest.raises(TurnFailed) as raised:
+        turn.result(30)
+    return raised.value.partial.error
