@@ -3,8 +3,8 @@
 import logging
 import threading
 import time
-import weakref
 from contextlib import suppress
+from weakref import WeakValueDictionary
 
 from essessey_sync.core.event import Event
 from essessey_sync.core.threads import start_thread
@@ -14,11 +14,19 @@ from essessey_sync.hub.health import Health
 from essessey_sync.hub.settings import Settings
 from essessey_sync.hub.turn_log import TurnLog
 from essessey_sync.message.parsed import ErrorInfo
-from essessey_sync.stores.turns import LOST_POSITION, Chunk, State, TurnStore, unpack_events
+from essessey_sync.stores.turns import (
+    LOST_POSITION,
+    Chunk,
+    State,
+    TurnRecord,
+    TurnStore,
+    unpack_events,
+)
 
 logger = logging.getLogger(__name__)
 
 _MAX_WAIT_SECONDS = 0.5
+_KEPT_SECONDS, _MAX_KEPT = 5.0, 64
 _LAST_PAGE_BYTES = 64 * 1024  # After a smaller read, a load has caught up with a live turn.
 _CAUSES: dict[State | None, ErrorInfo] = {
     "overdue": failures.STORE_UNAVAILABLE,
@@ -38,13 +46,11 @@ class Follower:
         self._settings = settings
         self._health = health
         self._lock = threading.Lock()  # Guards everything below, and a log's `local`.
-        self._logs: weakref.WeakValueDictionary[str, TurnLog] = weakref.WeakValueDictionary()
-        self._followed: weakref.WeakValueDictionary[str, TurnLog] = weakref.WeakValueDictionary()
+        self._logs: WeakValueDictionary[str, TurnLog] = WeakValueDictionary()
+        self._followed: WeakValueDictionary[str, TurnLog] = WeakValueDictionary()
         self._following = False
-        # Readers that arrive together wait for the first one's load.
-        self._loading: weakref.WeakValueDictionary[str, threading.Lock] = (
-            weakref.WeakValueDictionary()
-        )
+        self._copying: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+        self._looked_at: dict[str, tuple[TurnLog, float]] = {}  # The oldest look comes first.
 
     def adopt(self, turn_id: str) -> TurnLog:
         """Return the log for a turn just claimed. Readers who were waiting for it keep it."""
@@ -60,13 +66,33 @@ class Follower:
             if self._logs.get(log.turn_id) is log:
                 del self._logs[log.turn_id]
 
-    def open(self, turn_id: str, *, whole: bool = False) -> TurnLog:
-        """`whole` says that the store has the ending, and that a log which lags will not do."""
-        if (log := self._logs.get(turn_id)) is not None:
-            return log if log.ended or not whole else self._load(turn_id)
+    def look_at(self, record: TurnRecord) -> TurnLog:
+        """Return a log that has all that the store has, and keep it a while for the next look."""
+        log = self._logs.get(record.id)
+        if log is None:
+            log = self.open(record.id)
+        elif log.local and record.ending and not log.ended:  # Its sinks are getting the ending.
+            return self._load(record.id)
+        elif not (log.local or log.ended):
+            with suppress(StoreUnavailable):
+                self._deliver(self._store.read({record.id: len(log.events)}))
         with self._lock:
-            loading = self._loading.setdefault(turn_id, threading.Lock())
-        with loading:
+            self._looked_at.pop(record.id, None)
+            self._looked_at[record.id] = log, time.monotonic() + _KEPT_SECONDS
+        self.let_go_of_old_looks()
+        return log
+
+    def let_go_of_old_looks(self) -> None:
+        with self._lock:
+            for turn_id, (_, until) in list(self._looked_at.items()):
+                if until > time.monotonic() and len(self._looked_at) <= _MAX_KEPT:
+                    break
+                del self._looked_at[turn_id]
+
+    def open(self, turn_id: str) -> TurnLog:
+        if (log := self._logs.get(turn_id)) is not None:
+            return log
+        with self._copying_lock(turn_id):
             if (log := self._logs.get(turn_id)) is not None:
                 return log
             loaded = self._load(turn_id)
@@ -85,6 +111,11 @@ class Follower:
             with suppress(StoreUnavailable):  # The follower will find the turn by itself.
                 self._store.interrupt()
         return log
+
+    def _copying_lock(self, turn_id: str) -> threading.Lock:
+        """Lets one thread at a time copy a turn. Readers that come together share one load."""
+        with self._lock:
+            return self._copying.setdefault(turn_id, threading.Lock())
 
     def _load(self, turn_id: str) -> TurnLog:
         log = TurnLog(turn_id)
@@ -127,7 +158,9 @@ class Follower:
         for turn_id, chunks in found.items():
             # A turn that is claimed here leaves `_followed` before its first write.
             if (log := self._followed.get(turn_id)) is not None:
-                if not _copy(chunks, log):
+                with self._copying_lock(turn_id):
+                    is_intact = _copy(chunks, log)
+                if not is_intact:
                     self._give_up(turn_id, failures.STORE_LOST_TURN)
                 elif log.ended:
                     with self._lock:
@@ -185,7 +218,7 @@ def _copy(chunks: list[Chunk], log: TurnLog) -> bool:
             lacking = chunk.stop - length - len(events)
             if lacking > len(unpacked):
                 return False
-            events += unpacked[len(unpacked) - lacking :]
+            events += unpacked[len(unpacked) - max(0, lacking) :]
     ending = chunks[-1].ending if chunks else ""
     reaped = bool(chunks) and chunks[-1].stop == LOST_POSITION
     if reaped:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from essessey_sync.core.threads import Service
 from essessey_sync.hub.debts import Debts
+from essessey_sync.hub.follower import Follower
 from essessey_sync.hub.health import Health
 from essessey_sync.hub.reservations import Reservations
 from essessey_sync.hub.settings import Settings
@@ -40,6 +41,7 @@ class Keeper:
         health: Health,
         debts: Debts,
         reservations: Reservations,
+        follower: Follower,
         has_turns: Callable[[], bool],
         on_notices: Callable[[Notices], None],
     ) -> None:
@@ -55,6 +57,7 @@ class Keeper:
         self._for_own_turns = [_Chore(reservations.tend, often), _Chore(self._read_notices, often)]
         self._for_all_turns = [
             _Chore(self._sweep, settings.sweep_interval),
+            _Chore(follower.let_go_of_old_looks, 1.0),
             _Chore(store.compact, 1.0),
             _Chore(store.purge, min(max(settings.ttl / 2, _MIN_PURGE_SECONDS), _MAX_PURGE_SECONDS)),
         ]

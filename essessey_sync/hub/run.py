@@ -400,7 +400,9 @@ class Run:
             self._take(Input.REPORTED, False)
             return
         if not replica.is_sealed:
-            logger.warning("on_end gets an ending of turn %s that the store lacks.", replica.record.id)
+            logger.warning(
+                "on_end gets an ending of turn %s that the store lacks.", replica.record.id
+            )
         record = replica.record._replace(
             ending=replica.seal.last.ending, ended_at=replica.seal.ended_at
         )

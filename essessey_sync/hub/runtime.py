@@ -61,7 +61,14 @@ class Runtime:
         self._replicator = Replicator(store, settings, health, self._has_runs)
         self._timers = timer_service(self.runs, self._has_runs)
         self._keeper: Keeper = Keeper(
-            store, settings, health, self._debts, self.reservations, self._has_turns, self._act_on
+            store,
+            settings,
+            health,
+            self._debts,
+            self.reservations,
+            self.follower,
+            self._has_turns,
+            self._act_on,
         )
         self._services = Services(settings, host, self._replicator, self._debts, self._on_change)
         self._lock = threading.Lock()  # Guards the four below.

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
 
+from msgspec.structs import replace
+
 from essessey_sync.core.protocols import Sink
 from essessey_sync.errors import CannotResume
 from essessey_sync.hub import failures
@@ -97,16 +99,14 @@ class Turn:
 
     def snapshot(self) -> ParsedStream:
         """Return the turn so far, without waiting for more."""
-        log = self._log or self.runtime.follower.open(self.id, whole=bool(self._record.ending))
-        message = self._new_message()
-        for event in log.events.copy():
-            message.feed(event)
-        return message.snapshot()
+        self.runtime.keep_watch()
+        log = self._log or self.runtime.follower.look_at(self._record)
+        return self._with_ids(log.snapshot())
 
     def result(self, timeout: float | None = None) -> ParsedStream:
         """Wait for a completed or cancelled turn. Raises `TurnFailed` or TimeoutError."""
         deadline = None if timeout is None else time.monotonic() + timeout
-        message = self._new_message()
+        message = Accumulator()
         with self.open_cursor(None, limited=False) as cursor:
             try:
                 while batch := cursor.get_batch(deadline and deadline - time.monotonic()):
@@ -115,7 +115,7 @@ class Turn:
             except TimeoutError:
                 raise TimeoutError(f"The turn did not end within {timeout} s.") from None
         message.truncate()
-        return settled(message.snapshot())
+        return settled(self._with_ids(message.snapshot()))
 
     def cancel(self) -> None:
         """Stop the turn, in whichever process it runs, and wait briefly. Safe to repeat."""
@@ -155,12 +155,10 @@ class Turn:
             self._record = record
         return self._record
 
-    def _new_message(self) -> Accumulator:
+    def _with_ids(self, message: ParsedStream) -> ParsedStream:
         """A turn that was lost before its first write has no event that says whose it is."""
-        message = Accumulator()
-        message.stream_id, message.message_id = self.stream_id, self.message_id
-        message.model = self._record.model
-        return message
+        ids = {"stream_id": self.stream_id, "message_id": self.message_id}
+        return replace(message, **ids, model=message.model or self._record.model)
 
 
 class NoTurn(Turn):

@@ -10,6 +10,8 @@ from itertools import accumulate
 from essessey_sync.core.event import Event
 from essessey_sync.core.protocols import Encoder, Encoding
 from essessey_sync.errors import CannotResume
+from essessey_sync.message.accumulator import Accumulator
+from essessey_sync.message.parsed import ParsedStream
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +29,7 @@ class TurnLog:
         "_at_first_read",
         "_ending_at",
         "_lock",
+        "_message",
         "_renderings",
         "_watchers",
         "cut_short",
@@ -49,6 +52,7 @@ class TurnLog:
         self._at_first_read: Callable[[], None] | None = None
         self._ending_at = sys.maxsize
         self._lock = threading.Lock()  # Lets nothing be added after the end.
+        self._message: _Message | None = None
         self._watchers: dict[Callable[[], object], bool] = {}
         self._renderings: dict[Encoding, Rendering] = {}
 
@@ -107,9 +111,28 @@ class TurnLog:
             if watchers.pop(callback, False):
                 callback()
 
+    def snapshot(self) -> ParsedStream:
+        """Return the message so far. It reads only the events that are new since the last time."""
+        self._message = message = self._message or _Message()
+        return message.catch_up(self.events)
+
     def rendering(self, encoding: Encoding) -> "Rendering":
         found = self._renderings.get(encoding)
         return found or self._renderings.setdefault(encoding, Rendering(self.events, encoding()))
+
+
+class _Message:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # Guards the two below.
+        self._accumulator = Accumulator()
+        self._position = 0
+
+    def catch_up(self, events: list[Event]) -> ParsedStream:
+        with self._lock:
+            for event in events[self._position :]:
+                self._position += 1
+                self._accumulator.feed(event)
+            return self._accumulator.snapshot()
 
 
 class Rendering:

@@ -326,13 +326,16 @@ class Publisher:
             with suppress(Exception):  # The sink may be what failed, and the first cause matters.
                 self._end(Ending(error=wire.public_error(exception)))
 
-    def cancel(self, error: ErrorInfo | None = None) -> None:
-        """Stop the turn from any thread: as `cancelled`, or as failed with `error`."""
+    def cancel(self, error: ErrorInfo | None = None, *, wake: bool = True) -> None:
+        """Stop the turn from any thread: as `cancelled`, or as failed with `error`.
+
+        Without `wake` it skips the callbacks of `on_cancel`, for when one of them is stuck.
+        """
         if self._outbox.ended:
             return
         self._stops.append(Ending(error=error) if error else Ending("cancelled"))
         self._outbox.cancelled = True  # Without the lock, which a busy producer may hog.
-        for callback in list(self._cancel_callbacks):
+        for callback in list(self._cancel_callbacks) if wake else ():
             try:
                 callback()
             except Exception:

@@ -2,13 +2,13 @@
 
 import inspect
 import threading
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 from essessey_sync.core.event import Event
 from essessey_sync.core.process import PerProcess
 from essessey_sync.core.protocols import BATCH_LIMIT, WaitingSource
 from essessey_sync.core.queue import EventQueue
-from essessey_sync.core.threads import start_thread
+from essessey_sync.core.threads import carried_variables, start_thread
 from essessey_sync.errors import SinkClosed
 from essessey_sync.message import wire
 from essessey_sync.message.publisher import Context, Producer, Publisher
@@ -19,18 +19,22 @@ _running: PerProcess[set[Publisher]] = PerProcess(set)
 class SpawnedTurn(WaitingSource):
     """The source that `spawn` returns.
 
-    The first read starts its one thread, which ends when the producer returns. `context` is
-    entered around the producer; the frameworks' `sse_response` sets it.
+    The first read starts its one thread, which ends when the producer returns.
     """
 
     def __init__(
         self, produce: Producer, maxsize: int, stream_id: object, message_id: str | None, model: str
     ) -> None:
-        self.context: Context = nullcontext
+        self._variables = carried_variables()
+        self._context: AbstractContextManager[object] = nullcontext()
         self._produce = produce
         self._queue = EventQueue(maxsize)
         self._pub = Publisher(self, stream_id=stream_id, message_id=message_id, model=model)
         self._first_read = threading.Lock()  # Never released, so only one thread is started.
+
+    def use_context(self, context: Context) -> None:
+        """Have the producer and its tools enter a framework's context."""
+        self._pub.context, self._context = context, context()
 
     def emit(self, event: Event) -> None:
         try:
@@ -42,7 +46,7 @@ class SpawnedTurn(WaitingSource):
 
     def get_batch(self, timeout: float | None = None, limit: int = BATCH_LIMIT) -> list[Event]:
         if self._first_read.acquire(blocking=False):
-            start_thread("spawn", self._run)
+            start_thread("spawn", lambda: self._variables.run(self._run))
         return self._queue.get_batch(timeout, limit)
 
     def close(self) -> None:
@@ -54,10 +58,9 @@ class SpawnedTurn(WaitingSource):
         self._queue.close()
 
     def _run(self) -> None:
-        self._pub.context = self.context
         _running.get().add(self._pub)
         try:
-            with suppress(Exception), self._pub, self.context():  # The publisher logs any failure.
+            with suppress(Exception), self._pub, self._context:  # The publisher logs any failure.
                 call_producer(self._produce, self._pub)
         finally:
             _running.get().discard(self._pub)

@@ -51,5 +51,5 @@ def open_reader(
         close_if_closable(what)
         return None
     if isinstance(what, SpawnedTurn):
-        what.context = context
+        what.use_context(context)
     return what

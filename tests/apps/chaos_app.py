@@ -14,7 +14,10 @@ from tests.apps.flask_routes import add_follow_stop_and_stats
 def save(turn):
     scripts.record("given", turn.id, turn.snapshot().to_dict())
     time.sleep(turn.metadata["save_seconds"])
-    if turn.metadata["save_raises"] and not (raised := scripts.scratch(f"raised-{turn.id}")).exists():
+    if (
+        turn.metadata["save_raises"]
+        and not (raised := scripts.scratch(f"raised-{turn.id}")).exists()
+    ):
         raised.touch()
         raise ConnectionError
     scripts.record("saved", turn.id)

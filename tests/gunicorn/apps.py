@@ -2,12 +2,14 @@
 
 import fcntl
 import resource
+import threading
+import time
 from contextlib import suppress
 
-from flask import request
+from flask import Flask, request
 
 from essessey_sync import spawn
-from essessey_sync.flask import sse_response
+from essessey_sync.flask import FlaskHub, sse_response
 from tests.apps import scripts, wrapped
 from tests.apps.flask_app import app
 
@@ -32,6 +34,24 @@ def with_plain_sources():
         return sse_response(app.hub.get(id, owner=1).events())
 
     return app
+
+
+def with_slow_saves(seconds):
+    """Its saves wait for one database connection, and take that long."""
+    slow, connection = Flask("slow"), threading.Lock()
+
+    def save(turn):
+        with connection:
+            time.sleep(seconds)
+            scripts.save(turn.snapshot())
+
+    hub = FlaskHub(slow, on_end=save, **scripts.hub_options())
+
+    @slow.post("/turn/<id>")
+    def ask(id):
+        return sse_response(hub.start(scripts.producer(request.args), stream_id=id, owner=1))
+
+    return slow
 
 
 def hoarding():

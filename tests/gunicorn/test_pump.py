@@ -14,8 +14,8 @@ import pytest
 from essessey_sync import Event, sse
 from essessey_sync.gunicorn.pump import Pump
 from essessey_sync.hub.cursor import Cursor
-from essessey_sync.hub.turn_log import TurnLog
 from essessey_sync.hub.settings import Settings
+from essessey_sync.hub.turn_log import TurnLog
 from essessey_sync.sse.response import HEARTBEAT
 from tests.support.waiting import in_thread, wait_until
 

@@ -101,7 +101,9 @@ class TestOnEnd:
         let_sweeps_pass(hub)
         for turn in turns:
             list(turn.events())
-            assert [save for save in saves if save.message_id == turn.message_id] == [turn.snapshot()]
+            assert [save for save in saves if save.message_id == turn.message_id] == [
+                turn.snapshot()
+            ]
         causes = [turn.snapshot().error and turn.snapshot().error.type for turn in turns]
         assert causes[:5] == [None, *["internal_error"] * 2, "max_duration", "never_claimed"]
 

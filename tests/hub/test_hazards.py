@@ -13,11 +13,10 @@ from essessey_sync import (
     HubClosed,
     StoreUnavailable,
     TooManyTurns,
-    TurnFailed,
     reassemble,
 )
 from essessey_sync.hub import replica as replica_module
-from tests.support.turns import Gated, error_of, gated, rich_turn
+from tests.support.turns import error_of, gated, rich_turn
 from tests.support.waiting import in_thread, wait_until
 
 
@@ -158,7 +157,9 @@ class TestLeases:
         wait_until(lambda: replica.renewed_at > renewed_at, 10)
         assert not store_of(hub).lookup(turn.id).overdue
 
-    def test_a_reader_does_not_wait_for_ever_on_a_turn_that_nobody_reaps(self, make_hub, monkeypatch):
+    def test_a_reader_does_not_wait_for_ever_on_a_turn_that_nobody_reaps(
+        self, make_hub, monkeypatch
+    ):
         hub = make_hub(lease=1, claim_timeout=0.01, outage_limit=0.3)
         monkeypatch.setattr(store_of(hub), "sweep", lambda grace, reap: 0)
         turn = hub.create(owner=1)

@@ -43,7 +43,7 @@ PATHS = list(walk(Path()))
 
 
 def test_a_turn_with_no_fault_goes_through_the_states_in_order():
-    inputs = "LAUNCH RETURNED SAVED STORED REPORTED RELEASED TOLD".split()
+    inputs = ["LAUNCH", "RETURNED", "SAVED", "STORED", "REPORTED", "RELEASED", "TOLD"]
     [path] = [path for path in PATHS if [input.name for input in path.inputs] == inputs]
     assert [action for action in path.actions if action is not Action.NOTE_ENDING] == ONCE
 

@@ -19,11 +19,11 @@ from essessey_sync import (
     TooManyReaders,
     TooManyTurns,
     TurnCancelled,
-    TurnFailed,
     TurnInProgress,
     TurnNotFound,
     reassemble,
 )
+from essessey_sync.message.accumulator import Accumulator
 from tests.support.turns import Gated, error_of, gated, published, rich_turn
 from tests.support.waiting import in_thread, wait_until
 
@@ -94,6 +94,22 @@ class TestFields:
         [(found, started_at, ended_at)] = {(h.status, h.started_at, h.ended_at) for h in handles}
         assert found == turn.snapshot().status == status
         assert before <= started_at <= ended_at <= datetime.now(UTC)
+
+
+class TestSnapshots:
+    @pytest.mark.parametrize("elsewhere", [False, True])
+    def test_each_reads_only_what_is_new(self, make_hub, monkeypatch, elsewhere):
+        hub, fed, feed = make_hub(), [], Accumulator.feed
+        looking = make_hub() if elsewhere else hub
+        turn, producer = gated(hub)
+        wait_until(lambda: looking.get("s", owner=1).snapshot().text == "one")
+        producer.open()
+        count = len(list(turn.events()))
+        monkeypatch.setattr(Accumulator, "feed", lambda *both: (fed.append(1), feed(*both))[1])
+        for _ in range(3):
+            message = looking.get("s", owner=1).snapshot()
+            assert (message.status, message.text) == ("completed", "onetwo")
+        assert len(fed) == count - 4
 
 
 class TestResuming:

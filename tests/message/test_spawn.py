@@ -1,3 +1,4 @@
+import contextvars
 import itertools
 import threading
 
@@ -79,3 +80,11 @@ def test_returning_the_answer_in_place_of_publishing_it_fails_the_turn(caplog):
     assert reassemble(spawn(lambda pub: "Hello")).status == "failed"
     assert "returns its text" in caplog.text
     assert reassemble(spawn(lambda pub: pub.text("Hello") or "Hello")).status == "completed"
+
+
+def test_the_producer_starts_with_a_copy_of_its_makers_variables():
+    tenant = contextvars.ContextVar("tenant")
+    tenant.set("acme")
+    source = spawn(lambda pub: pub.text(tenant.get()))
+    tenant.set("another")
+    assert reassemble(source).text == "acme"

@@ -1,9 +1,9 @@
 import random
 
 import pytest
+from essessey_sync.hub.verdicts import RESERVED_NUMBER
 
 from essessey_sync import Event, EventsLost, SlowConsumer
-from essessey_sync.hub.verdicts import RESERVED_NUMBER
 from essessey_sync.message.outbox import join_event_id, split_event_id
 from essessey_sync.nats.sequencer import Sequencer
 from tests.support.turns import published, rich_turn
