@@ -20,7 +20,9 @@ def readers_of(hub, stream_ids, each):
 
 
 @pytest.mark.parametrize(
-    "store_url", ["sqlite", pytest.param("redis", marks=pytest.mark.slow)], indirect=True
+    "store_url",
+    ["sqlite", *(pytest.param(name, marks=pytest.mark.slow) for name in ("redis", "postgres"))],
+    indirect=True,
 )
 def test_threads_and_connections_do_not_grow_with_readers(make_hub):
     producing, following = make_hub(), make_hub()

@@ -1,21 +1,33 @@
 """What is particular to the SQLite store."""
 
 import os
+import random
+import shutil
 import sqlite3
 import stat
 import subprocess
-from contextlib import closing
+import threading
+import time
+from contextlib import closing, suppress
+from types import SimpleNamespace
 
 import pytest
 
-from essessey_sync import ConfigurationError, Event, Hub, UnsupportedFormat
+from essessey_sync import ConfigurationError, Event, Hub, StoreUnavailable, UnsupportedFormat
 from essessey_sync.stores import SQLiteEventStore
+from essessey_sync.stores.packing import pack_events
+from essessey_sync.stores.sqlite import database
+from essessey_sync.stores.sqlite.database import Database
+from essessey_sync.stores.turns import key_for
+from tests.support.crowds import add_others, use_every_call
+from tests.support.records import INSTANT, LONG, batch, end, finish, reap, record, start, write_log
 from tests.support.turns import rich_turn
 from tests.support.waiting import in_thread, wait_until
 
 pytestmark = pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
 
-SECRET = "a secret of some length. "
+SECRET = b"a secret of some length. "
+MEGABYTE = 1024 * 1024
 
 
 @pytest.fixture
@@ -28,10 +40,15 @@ def on_disk(path):
     return subprocess.run(["cat", *path.parent.iterdir()], capture_output=True).stdout
 
 
-def tell_secrets(hub, turns=1, times=2000):
-    for _ in range(turns):
-        turn = hub.create(owner="a secret owner")
-        hub.run(turn.id, lambda pub: pub.text(SECRET * times))
+@pytest.fixture
+def store(path):
+    with SQLiteEventStore(path) as store:
+        yield store
+
+
+def keep_turn(store, id, text, *, keep=LONG, pieces=1, **fields):
+    start(store, id, stream=id, **fields)
+    end(store, id, write_log(store, [[Event("e", text)]] * pieces, id), keep=keep)
 
 
 @pytest.mark.parametrize("exists", [False, True])
@@ -47,34 +64,176 @@ def test_only_the_owner_can_read_the_files(hub, path, exists):
     assert modes == dict.fromkeys(["turns.db", "turns.db-wal", "turns.db-shm"], 0o600)
 
 
-def test_expired_turns_leave_the_file_and_its_log(make_hub, path):
-    keeping = make_hub()
-    keeping.start(lambda pub: pub.text("kept for an hour"), owner=1).result(30)
-    keeping.close()
-    writing = make_hub(ttl=0.2)
-    writing._runtime().store.purge = lambda: False  # So that there is something to see first.
-    tell_secrets(writing, times=100_000)
-    tell_secrets(writing, turns=120, times=3)
-    assert SECRET.encode() in on_disk(path)
-    size = len(on_disk(path))
-    make_hub(ttl=0.2).find("s", owner=1)
-    wait_until(lambda: b"secret" not in on_disk(path), interval=0.1)
-    assert b"kept for an hour" in on_disk(path)
-    assert len(on_disk(path)) < size / 5
+def test_expired_turns_leave_the_file_and_its_log_in_short_steps(store, path):
+    keep_turn(store, "kept", b"kept for long")
+    keep_turn(store, "large", SECRET * 4000, pieces=40, keep=INSTANT, owner="a secret owner")
+    for n in range(250):
+        keep_turn(store, f"t{n}", SECRET, keep=INSTANT, owner="a secret owner")
+    wait_until(lambda: store.lookup("t249") is None)
+    before = on_disk(path)
+    assert SECRET in before
+    assert finish(store.purge) > 5
+    assert b"secret" not in on_disk(path)
+    assert b"kept for long" in on_disk(path)
+    assert len(on_disk(path)) < len(before) / 10
 
 
-def test_they_leave_once_a_long_read_is_over(make_hub, path):
-    hub = make_hub(ttl=0.1)
-    hub.find("s", owner=1)
-    with closing(sqlite3.connect(path)) as backup, closing(sqlite3.connect(path)) as db:
+def test_they_leave_once_a_long_read_is_over(store, path):
+    keep_turn(store, "t1", SECRET, keep=INSTANT)
+    with closing(sqlite3.connect(path)) as backup:
         backup.execute("BEGIN")
-        backup.execute("SELECT count(*) FROM turns").fetchall()
-        tell_secrets(hub)
-        wait_until(lambda: db.execute("SELECT count(*) FROM turns").fetchall() == [(0,)])
-        turn = make_hub().start(rich_turn, owner=1)  # It has to wait for a checkpoint, if any.
-        assert turn.result(30).status == "completed"
-        assert b"secret" in on_disk(path)
-    wait_until(lambda: b"secret" not in on_disk(path), 10, interval=0.1)
+        backup.execute("SELECT count(*) FROM chunks").fetchall()
+        wait_until(lambda: store.lookup("t1") is None)
+        finish(store.purge)
+        keep_turn(store, "t2", b"A long read holds up no write.")
+        assert SECRET in on_disk(path)
+    finish(store.purge)
+    assert SECRET not in on_disk(path)
+
+
+def test_an_erased_owners_text_leaves_the_file_and_its_log_at_once(store, path):
+    keep_turn(store, "kept", b"kept for long", owner="bob")
+    keep_turn(store, "ended", SECRET * 4000, pieces=3, owner="secret", metadata="secret" * 2000)
+    start(store, owner="secret", stream="secret")
+    write_log(store, [[Event("e", SECRET)]])
+    assert len(store.erase(key_for("secret"))) == 2
+    assert b"secret" not in on_disk(path)
+    assert b"kept for long" in on_disk(path)
+
+
+def test_the_next_purge_also_removes_the_copies_that_moving_rows_left(store, path, monkeypatch):
+    owners, choose = [f"<owner {n}>" for n in range(8)], random.Random(0).choice
+    for n, owner in enumerate(owners):
+        start(store, f"t{n}", owner=owner)
+    for at in range(300):
+        for n, owner in enumerate(owners):
+            text = pack_events([Event("e", owner.encode() * choose([2, 10, 40, 200]))])
+            store.write([batch(at, at + 1, f"t{n}")._replace(events=text)], LONG)
+    for owner in owners[1:]:
+        store.erase(key_for(owner))
+    with SQLiteEventStore(path) as another:
+        finish(another.purge)
+    found = on_disk(path)
+    assert [owner for owner in owners if owner.encode() in found] == owners[:1]
+    monkeypatch.setattr(Database, "rebuild", lambda _: pytest.fail("rebuilt twice"))
+    finish(store.purge)
+
+
+def test_a_nearly_full_disk_refuses_new_turns_first_and_heals_when_turns_expire(
+    store, path, monkeypatch
+):
+    def small_disk(_):
+        used = sum(file.stat().st_size for file in path.parent.iterdir())
+        assert used < 8 * MEGABYTE
+        return SimpleNamespace(total=8 * MEGABYTE, free=8 * MEGABYTE - used)
+
+    monkeypatch.setattr(shutil, "disk_usage", small_disk)
+    text = os.urandom(25_000).hex().encode()
+    start(store)
+    with pytest.raises(StoreUnavailable, match="nearly full"):
+        for n in range(200):
+            keep_turn(store, f"old{n}", text)
+    assert store.lookup(f"old{n}") is None
+    with pytest.raises(StoreUnavailable, match="nearly full"):
+        for at in range(200):
+            store.write([batch(at, at + 1)._replace(events=pack_events([Event("e", text)]))], LONG)
+    assert at > 5
+    store.request_cancel("t1")
+    end(store, at=at)
+    finish(store.compact)
+    assert small_disk(path).free > 0
+    set_clock(monkeypatch, LONG + 1)
+    wait_until(lambda: can_start(store))
+
+
+def can_start(store):
+    with suppress(StoreUnavailable):
+        return store.create(record("new"), "me", LONG, LONG) is None
+
+
+def set_clock(monkeypatch, step):
+    real = time.time
+    monkeypatch.setattr(time, "time", lambda: real() + step)
+
+
+def test_a_clock_that_steps_back_strands_no_dead_turn_or_debt_and_costs_no_live_one(
+    store, monkeypatch
+):
+    start(store, "dead", stream="dead", hold=0.05)
+    start(store, "waiting", stream="waiting", holder="")
+    start(store, "owed")
+    end(store, "owed", on_end=0.05)
+    set_clock(monkeypatch, -3600)
+    assert [debt.turn.id for debt in store.take_debts({"on_end": 5}, LONG)] == ["owed"]
+    assert store.take_debts({"on_end": 5}, LONG) == []
+    assert reap(store) == 1
+    assert store.states(["dead", "waiting"]) == {"dead": "ended", "waiting": "live"}
+
+
+def test_a_process_that_writes_without_a_pause_leaves_the_lock_to_others(store, path):
+    done = threading.Event()
+
+    def hog():
+        while not done.is_set():
+            with store._database.transaction():
+                time.sleep(0.03)  # As a thread that waits for the GIL.
+
+    hogging = in_thread(hog)
+    try:
+        with SQLiteEventStore(path) as another:
+            for n in range(20):
+                keep_turn(another, f"t{n}", b"")
+            assert len(another.owned(key_for("ann"))) == 20
+    finally:
+        done.set()
+    hogging.result(30)
+
+
+def test_no_connection_can_write_during_a_checkpoint_and_the_log_stays_short(
+    store, path, monkeypatch
+):
+    """The two at once are what SQLite's WAL-reset bug needs."""
+    start(store)
+    assert store.lookup("t1")
+    was_locked = []
+
+    def watch(statement):
+        if "checkpoint" in statement:
+            with closing(sqlite3.connect(path, timeout=0)) as other:
+                try:
+                    other.execute("BEGIN IMMEDIATE")
+                    was_locked.append(False)
+                except sqlite3.OperationalError:
+                    was_locked.append(True)
+
+    for write in (False, True):
+        with store._database.connection(write=write) as db:
+            assert db.execute("PRAGMA wal_autocheckpoint").fetchall() == [(0,)]
+            db.set_trace_callback(watch)
+    monkeypatch.setattr(database, "_LOG_CHECK_SECONDS", -1)
+    store._database._next_log_check = 0
+    write_log(store, [[Event("e", b"x" * MEGABYTE)]] * 14)
+    assert store._database.log_size < 6 * MEGABYTE
+    store.erase(key_for("ann"))
+    assert len(was_locked) >= 3
+    assert all(was_locked)
+
+
+def test_no_call_takes_more_steps_among_other_owners_turns(store, monkeypatch):
+    monkeypatch.setattr(Database, "rebuild", lambda _: None)  # Which is only for small files.
+
+    def count_steps(name):
+        steps = []
+        for write in (False, True):
+            with store._database.connection(write=write) as db:
+                db.set_progress_handler(lambda: steps.append(1), 1)
+        use_every_call(store, name)
+        return len(steps)
+
+    count_steps("first")  # Which opens the file.
+    alone = count_steps("alone")
+    add_others(store, 5000)
+    assert count_steps("among") < alone * 1.2
 
 
 def test_processes_that_race_to_make_the_file_all_get_it(make_hub):
@@ -87,8 +246,8 @@ def test_a_newer_format_is_refused(make_hub, path):
     first.start(rich_turn, owner=1).result(30)
     first.close()
     with closing(sqlite3.connect(path)) as db:
-        db.execute("PRAGMA user_version = 2")
-    with pytest.raises(UnsupportedFormat, match=r"format 2.*Upgrade"):
+        db.execute("PRAGMA user_version = 3")
+    with pytest.raises(UnsupportedFormat, match=r"format 3.*Upgrade"):
         make_hub().start(rich_turn, owner=1)
     with SQLiteEventStore(path) as store, pytest.raises(UnsupportedFormat):
         store.since("s", None)

@@ -86,8 +86,8 @@ class MemoryTables(Tables):
         row = self.turns[turn.id]
         for name, value in changes.items():
             setattr(row, name, value)
-        if row.ending and self._live.pop(row.id, None):
-            self._ended[row.id] = self._unpacked[row.id] = row
+        if row.ending and row.id in self._live:
+            self._ended[row.id] = self._unpacked[row.id] = self._live.pop(row.id)
         if row.packed == LOST_POSITION:
             self._unpacked.pop(row.id, None)
         if row.cancel or row.suspect:

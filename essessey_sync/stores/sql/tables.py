@@ -36,6 +36,15 @@ _PAGE = f"""(
 ) AS page CROSS JOIN {{chunks}} AS c
 WHERE total - size < :limit AND c.turn = page.turn AND c.stop = page.stop"""
 
+# A large chunk is fetched by itself, since hex within JSON takes many times its size in memory.
+_PAGE_COLUMNS = (
+    "id, c.stop, ending, CASE WHEN length(events) < 131072 THEN {hex_events} END, c.turn, size"
+)
+_LARGE = (
+    "SELECT events FROM {chunks} "
+    "WHERE turn = :turn AND stop = :stop AND length(events) + saved = :size"
+)
+
 _PURGE_CHUNKS = f"""DELETE FROM {{chunks}} WHERE {{row_id}} {{in_query}}(
     SELECT place FROM (
         SELECT place, sum(size) OVER (ORDER BY place) - size AS ahead FROM (
@@ -144,12 +153,16 @@ class SQLTables(Tables):
 
     def read(self, positions: Mapping[str, int], limit: int) -> dict[str, list[Chunk]]:
         wanted = json.dumps({storable(turn_id): at for turn_id, at in positions.items()})
-        rows = self._select(
-            "id, c.stop, {hex_events}, ending", _PAGE, positions=wanted, limit=limit
-        )
+        rows = self._select(_PAGE_COLUMNS, _PAGE, positions=wanted, limit=limit)
         found: dict[str, list[Chunk]] = {}
-        for turn_id, stop, events, ending in sorted(rows):
-            found.setdefault(turn_id, []).append(Chunk(stop, bytes.fromhex(events), ending))
+        for turn_id, stop, ending, in_hex, number, size in sorted(rows):
+            if in_hex is not None:
+                events = bytes.fromhex(in_hex)
+            elif large := self._session.column(_LARGE, turn=number, stop=stop, size=size):
+                [events] = large
+            else:  # It has just been merged or deleted.
+                return self.read(positions, limit)
+            found.setdefault(turn_id, []).append(Chunk(stop, events, ending))
         return found
 
     def replace(self, turn: Row, position: int, chunk: Chunk) -> None:

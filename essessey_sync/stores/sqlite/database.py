@@ -23,6 +23,13 @@ _LOG_BYTES = 4 * 1024 * 1024  # A longer log is due for a checkpoint.
 _EMPTY_LOG_BYTES = 8192  # Its header and one page.
 _LOG_CHECK_SECONDS = 0.05
 _PAGES_PER_SHRINK = 128
+_SETTINGS = (
+    "synchronous = NORMAL",
+    "secure_delete = ON",
+    "temp_store = MEMORY",  # Or users' text would go to files in another folder.
+    "wal_autocheckpoint = 0",
+    "journal_size_limit = 0",  # A log that starts over is cut short, and so keeps nothing old.
+)
 
 
 class _Slot:
@@ -96,6 +103,11 @@ class Database:
                     db.execute("PRAGMA incremental_vacuum(1)").close()
         return bool(free > _PAGES_PER_SHRINK)
 
+    def rebuild(self) -> None:
+        """Write the whole file anew, which holds the write lock for as long."""
+        with self.connection(write=True) as db:
+            _when_free(db, "VACUUM")
+
     def empty_log(self) -> bool:
         """Drop the write-ahead log and its old copies of pages. False if someone is reading it."""
         with self.connection(write=True) as db:
@@ -123,7 +135,7 @@ class Database:
         """
         if (rest := self._rest_ends - time.monotonic()) > 0:
             time.sleep(rest)
-        _begin(db)
+        _when_free(db, "BEGIN IMMEDIATE")
         began = time.monotonic()
         try:
             with db:
@@ -133,11 +145,12 @@ class Database:
             self._rest_ends = now + min((now - began) / 2, _LONGEST_REST)
 
 
-def _begin(db: sqlite3.Connection) -> None:
+def _when_free(db: sqlite3.Connection, statement: str) -> None:
+    """Run a statement that takes the write lock."""
     deadline = time.monotonic() + BUSY_TIMEOUT
     while True:
         try:
-            db.execute("BEGIN IMMEDIATE")
+            db.execute(statement)
             return
         except sqlite3.OperationalError as error:
             if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
@@ -153,14 +166,13 @@ def _open(path: str, *, write: bool) -> sqlite3.Connection:
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
     db = sqlite3.connect(path, timeout=BUSY_TIMEOUT, isolation_level=None, check_same_thread=False)
     try:
-        for setting in ("wal_autocheckpoint = 0", "journal_size_limit = 0", "secure_delete = ON"):
+        for setting in _SETTINGS:
             db.execute(f"PRAGMA {setting}")
         if not formats.is_current(db, path):
             formats.prepare(db, path)
             with db:
-                _begin(db)
+                _when_free(db, "BEGIN IMMEDIATE")
                 formats.bring_up_to_date(db, path)
-        db.execute("PRAGMA synchronous = NORMAL")
         if write:
             db.execute(f"PRAGMA busy_timeout = {_RETRY_MILLISECONDS}")
     except BaseException as error:
