@@ -185,7 +185,9 @@ def lazy_runtime(store: Store, settings: Settings, host: Host) -> PerProcess[Run
             "on_lost": settings.on_lost,
         }
         handlers: dict[Duty, Handler] = {
-            duty: partial(call, callback) for duty, callback in callbacks.items() if callback
+            duty: partial(call, callback)
+            for duty, callback in callbacks.items()
+            if callback is not None
         }
         runtime = Runtime(opened, settings, host, handlers, state.get)
         shutdown.register(runtime)

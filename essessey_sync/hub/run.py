@@ -75,6 +75,7 @@ class Run:
             on_ending=self._on_ending,
         )
         self._pub.eager = settings.eager
+        self._pub.may_block = bool(job.sinks)
         self._changed = threading.Condition(threading.RLock())  # Guards everything below.
         self._state = State.CLAIMED
         self._deadline = time.monotonic() + (job.max_duration or settings.max_duration)

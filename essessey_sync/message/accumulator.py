@@ -193,6 +193,8 @@ class Accumulator:
                 payload = payload["data"]
             elif payload.keys() == {"type", "data", "key"} and isinstance(payload["key"], str):
                 payload, key = payload["data"], payload["key"]
+        if event.event == wire.FRAMES_SKIPPED and type(payload) is int:
+            self.skipped += payload
         published = AppEvent(event.event, payload, key)
         self._events[len(self._events) if key is None else (event.event, key)] = published
         return (EventPublished(published),)

@@ -77,6 +77,7 @@ class Publisher:
         self.message_id = mint_id("msg_") if message_id is None else str(message_id)
         self.model = str(model or "")
         self.context = context
+        self.may_block = True  # Whether the sink can wait, which keeps it off the shared loop.
         self.eager = False  # Whether tools run on the producer's own thread, for tests.
         self._outbox = Outbox(sink, epoch or mint_id(), lock)
         self._on_ending = on_ending

@@ -25,6 +25,7 @@ PROTOCOL_NAMES = TERMINAL.union(
 STOP_REASONS = frozenset(
     {"end_turn", "tool_use", "max_tokens", "stop_sequence", "refusal", "pause_turn", "cancelled"}
 )
+FRAMES_SKIPPED = "frames_skipped"  # The event that counts a provider's unreadable frames.
 LOST_DELTA = "lost_delta"  # The delta that says a call lacks some of its arguments.
 CUT_OFF = "error"
 """How a round ended when its provider failed. It is never a turn's stop reason."""

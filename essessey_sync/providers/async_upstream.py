@@ -48,7 +48,7 @@ def read(pub: Publisher, upstream: Any, reader: Reader) -> None:
     try:
         loop.require_off_loop()
         reader.begin()
-        if getattr(pub, "may_block", True):
+        if pub.may_block:
             _read_through_this_thread(pub, source, reader.feed)
         else:
             pub.run_async(source.read(reader.feed))

@@ -22,7 +22,6 @@ logger = logging.getLogger(__name__)
 _BYTES = (bytes, bytearray, memoryview)
 _MAX_UNRECOGNISED = 16
 _LOGGED_SKIPS = 10
-SKIPPED = "frames_skipped"
 
 
 class Round(ParsedStream, frozen=True, kw_only=True):
@@ -91,7 +90,7 @@ class RoundReader:
         if stop_reason == wire.CUT_OFF:
             raise reported({"type": translator.provider_stop})
         if self._skipped:  # So that no reader, and no saved message, takes the answer for whole.
-            self._pub.event(SKIPPED, self._skipped)
+            self._pub.event(wire.FRAMES_SKIPPED, self._skipped)
         stop_reason = self.writer.finish(stop_reason, translator.stop_sequence)
         return self.round(
             status="completed", stop_reason=stop_reason, stop_sequence=translator.stop_sequence

@@ -285,7 +285,7 @@ def test_a_public_error_from_the_users_generator_stays_public(pub):
 def test_a_frame_that_does_not_parse_is_logged_and_skipped(format, bad, caplog):
     got = trip(HELLO[format][0], bad, *HELLO[format][1:])
     assert (got.turn.text, got.turn.status, got.round.skipped) == ("Hello", "completed", 1)
-    assert [(event.name, event.data) for event in got.turn.events] == [("frames_skipped", 1)]
+    assert got.turn.skipped == 1
     assert "Skipped" in caplog.text and "SECRET" not in caplog.text
 
 
