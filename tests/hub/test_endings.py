@@ -56,8 +56,8 @@ def unavailable(*_, **__):
 def cut_off(hub, patch):
     """Make the hub's process as good as dead to the store."""
     runtime = hub.runtime()
-    patch.setattr(runtime._replicator, "_store", None)
-    patch.setattr(runtime._debts, "tend", lambda: None)
+    for part in (runtime._replicator, runtime._keeper, runtime._debts):
+        patch.setattr(part, "_store", None)
 
 
 def let_sweeps_pass(hub):
