@@ -9,6 +9,7 @@ from redis import RedisCluster, Sentinel
 
 from essessey_sync import ConfigurationError, Event, StoreUnavailable, reassemble
 from essessey_sync.stores import RedisEventStore
+from essessey_sync.stores.turns import key_for
 from tests.support.lossy_proxy import LossyProxy
 from tests.support.records import LONG
 from tests.support.redis_servers import (
@@ -171,7 +172,7 @@ def _primaries_known(node):
 
 class TestSentinel:
     def test_the_applications_own_client_works(self, watched, hub_on):
-        places = [(HOST, free_port()), (HOST, watched.sentinel.port)]
+        places = [(HOST, free_port()), (HOST, watched.sentinels[0].port)]
         sentinel = Sentinel(places, sentinel_kwargs={"password": watched.PASSWORD})
         client = sentinel.master_for(watched.NAME, decode_responses=True, db=2)
         follow_and_stop(hub_on(client), hub_on(client))
@@ -179,7 +180,7 @@ class TestSentinel:
             RedisEventStore(sentinel.slave_for(watched.NAME))
 
     def test_an_unknown_name_is_reported_without_the_password(self, watched):
-        with pytest.raises(StoreUnavailable, match="primary for 'other'") as raised:
+        with pytest.raises(StoreUnavailable, match="primary for 'other': No such master") as raised:
             RedisEventStore(watched.url.replace(watched.NAME, "other")).lookup("t")
         assert watched.PASSWORD not in str(raised.value)
 
@@ -191,39 +192,55 @@ class TestSentinel:
             store.create(record("t"), "me", LONG, LONG)
 
             def writes_reach_the_new_primary():
-                store.create(record(id := secrets.token_hex(6)), "me", LONG, LONG)
-                return not ask(old, "KEYS", f"{prefix}:*:turn:{id}")
+                store.write([batch("t", 0, 1)], LONG)
+                return ask(new, "KEYS", f"{prefix}:*:log:t")
 
             with undisturbed(hub_on, f"{watched.url}&{PATIENT}"):
                 wait_until(lambda: set(ask(old, "KEYS", "*")) <= set(ask(new, "KEYS", "*")))
                 watched.fail_over()
+                wait_until(lambda: "connected_slaves:0" in ask(old, "INFO", "replication"))
                 wait_until(writes_reach_the_new_primary, interval=0.1)
                 assert is_primary(old)  # For some seconds yet.
-            assert store.lookup("t") == record("t")
 
-    def test_with_min_replicas_a_planned_failover_loses_no_write(self, tmp_path):
-        with RedisSentinel(tmp_path) as watched:
+    def test_no_ending_start_stop_or_erasure_is_left_on_a_replaced_primary(self, tmp_path):
+        with RedisSentinel(tmp_path) as watched, ExitStack() as stack:
             old, new = watched.nodes
-            ask(old, "CONFIG", "SET", "min-replicas-to-write", 1)
-            with RedisEventStore(f"{watched.url}&{PATIENT}") as store:
-                store.create(record("t"), "me", LONG, LONG)
-                wait_until(lambda: ask(new, "KEYS", "*:turn:t"))
-                failover = in_thread(watched.fail_over)
-                wait_until(lambda: "connected_slaves:0" in ask(old, "INFO", "replication"))
-                assert store.write([ending("t", 0)], LONG) == {}
-                failover.result(30)
-            with RedisEventStore(new.url) as store:
-                assert store.lookup("t").ending == "completed"
+            url = f"{watched.url}&{PATIENT}"
+            a, b, c, d = (stack.enter_context(RedisEventStore(url)) for _ in range(4))
+            for store, id in ((a, "ends"), (b, "other"), (c, "stops"), (d, "erased")):
+                store.create(record(id, owner=id), "me", LONG, LONG)
+            wait_until(lambda: ask(new, "KEYS", "*:turn:erased"))
+            failover = in_thread(watched.fail_over)
+            wait_until(lambda: "connected_slaves:0" in ask(old, "INFO", "replication"))
+            calls = [
+                in_thread(a.write, [ending("ends", 0)], LONG),
+                in_thread(b.create, record("starts"), "me", LONG, LONG),
+                in_thread(c.request_cancel, "stops"),
+                in_thread(d.erase, key_for("erased")),
+            ]
+            for call in [*calls, failover]:
+                call.result(30)
+            store = stack.enter_context(RedisEventStore(new.url))
+            states = {"ends": "ended", "starts": "live", "erased": "erased"}
+            assert (store.states(states), store.notices().cancelled) == (states, ["stops"])
 
     def test_the_store_goes_on_while_the_sentinels_are_down(self, watched, prefix):
-        with RedisEventStore(watched.url, prefix=prefix) as store:
+        with RedisEventStore(watched.url, prefix=prefix) as store, ExitStack() as stack:
             store.create(record("t"), "me", LONG, LONG)
-            watched.sentinel.stop()
-            try:
-                store.close()
-                assert store.lookup("t") == record("t")
-            finally:
-                watched.sentinel.start()
+            for sentinel in watched.sentinels:
+                sentinel.stop()
+                stack.callback(sentinel.start)
+            store.close()
+            assert store.write([ending("t", 0)], LONG) == {}
+
+    def test_a_silent_sentinel_is_waited_for_once(self, watched, prefix):
+        with LossyProxy(watched.sentinels[0]) as proxy:
+            proxy.is_silent = True
+            url = watched.url.replace(str(watched.sentinels[0].port), str(proxy.port))
+            with RedisEventStore(f"{url}&socket_timeout=1", prefix=prefix) as store:
+                for id in "abc":
+                    assert store.create(record(id), "me", LONG, LONG) is None
+        assert proxy.connections == 1
 
 
 class TestOneAddress:
@@ -231,7 +248,7 @@ class TestOneAddress:
         with ExitStack() as stack:
             old = stack.enter_context(redis_server(tmp_path, "--repl-diskless-sync-delay", 0))
             new = stack.enter_context(redis_server(tmp_path, "--replicaof", HOST, old.port))
-            wait_for_replica(new)
+            wait_for_replica(old)
             endpoint = stack.enter_context(LossyProxy(old))
             with undisturbed(hub_on, f"{endpoint.url}?{PATIENT}"):
                 ask(old, "FAILOVER", "TO", HOST, new.port)

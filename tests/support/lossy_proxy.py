@@ -17,6 +17,7 @@ class LossyProxy:
         self.port = self._listener.getsockname()[1]
         self.url = f"redis://127.0.0.1:{self.port}"
         self.is_silent = False  # Everything is swallowed, as by a dead route.
+        self.connections = 0
         self.requests = []
         self.replies = []
         self.losses = []  # Those that are still to come.
@@ -43,6 +44,7 @@ class LossyProxy:
     def _accept(self):
         while not self._closed:
             if select.select([self._listener], [], [], 0.05)[0]:
+                self.connections += 1
                 in_thread(self._relay, self._listener.accept()[0])
 
     def _relay(self, client):

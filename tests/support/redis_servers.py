@@ -31,8 +31,11 @@ def is_primary(server):
     return ask(server, "ROLE")[0] == "master"
 
 
-def wait_for_replica(server):
-    wait_until(lambda: "master_link_status:up" in ask(server, "INFO", "replication"))
+def wait_for_replica(primary):
+    """Return once a replica acknowledges what it gets, which is later than its link is up."""
+    with Redis(HOST, primary.port, socket_timeout=30) as client:
+        wait_until(lambda: client.info("replication").get("slave0", {}).get("state") == "online")
+        assert client.wait(1, 20_000) == 1
 
 
 class _Servers:
@@ -86,7 +89,7 @@ class RedisShards(_Servers):
         replica, primary_id = self._join(), _id_of(primary)
         self._wait_until_whole()
         ask(replica, "CLUSTER", "REPLICATE", primary_id)
-        wait_for_replica(replica)
+        wait_for_replica(primary)
         for node in self.nodes:
             wait_until(lambda node=node: str(replica.port) in _replicas_known(node, primary_id))
         return replica
@@ -133,38 +136,44 @@ class RedisShards(_Servers):
 
 
 class RedisSentinel(_Servers):
-    """A primary, its replica, and one sentinel, which stays up when they stop."""
+    """A primary, its replica, and two sentinels, which stay up when those stop."""
 
     NAME = "turns"
     PASSWORD = "sentinel-secret"
 
     def fail_over(self):
-        """Have the sentinel promote the replica, and return once it names the new primary."""
+        """Have the last sentinel promote the replica, and return once it names the new primary."""
         before = self._primary_port()
         wait_until(self._knows_the_replica)
-        self._ask_sentinel("FAILOVER")
+        self._ask_last("FAILOVER")
         wait_until(lambda: self._primary_port() != before)
 
     def _set_up(self):
         primary = self._add_node()
-        wait_for_replica(self._add_node("--replicaof", HOST, primary.port))
-        port, config = free_port(), self._directory / "sentinel.conf"
+        self._add_node("--replicaof", HOST, primary.port)
+        wait_for_replica(primary)
+        self.sentinels = [self._add_sentinel(primary) for _ in range(2)]
+        hosts = ",".join(f"{HOST}:{sentinel.port}" for sentinel in self.sentinels)
+        self.url = f"redis://{hosts}?sentinel={self.NAME}&sentinel_password={self.PASSWORD}"
+
+    def _add_sentinel(self, primary):
+        port = free_port()
+        config = self._directory / f"sentinel-{port}.conf"
         config.write_text(
             f"port {port}\nbind {HOST}\ndir {self._directory}\nrequirepass {self.PASSWORD}\n"
-            f"sentinel monitor {self.NAME} {HOST} {primary.port} 1\n"
+            f"sentinel monitor {self.NAME} {HOST} {primary.port} 2\n"
         )
         command = [program("redis-server"), config, "--sentinel"]
-        self.sentinel = self._stack.enter_context(Server(command, port, scheme="redis"))
-        self.url = f"{self.sentinel.url}?sentinel={self.NAME}&sentinel_password={self.PASSWORD}"
+        return self._stack.enter_context(Server(command, port, scheme="redis"))
 
-    def _ask_sentinel(self, command):
-        return ask(self.sentinel, "SENTINEL", command, self.NAME, password=self.PASSWORD)
+    def _ask_last(self, command):
+        return ask(self.sentinels[-1], "SENTINEL", command, self.NAME, password=self.PASSWORD)
 
     def _primary_port(self):
-        return self._ask_sentinel("GET-MASTER-ADDR-BY-NAME")[1]
+        return self._ask_last("GET-MASTER-ADDR-BY-NAME")[1]
 
     def _knows_the_replica(self):
-        return any({"slave", "ok"} <= set(fields) for fields in self._ask_sentinel("REPLICAS"))
+        return any({"slave", "ok"} <= set(fields) for fields in self._ask_last("REPLICAS"))
 
 
 def _id_of(node):

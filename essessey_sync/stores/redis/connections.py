@@ -16,7 +16,7 @@ _MAX_CONNECTIONS = 6
 _MOVE_PAUSE_SECONDS = 0.05
 # With these the server says that it ran nothing, because it is no longer the primary or the slot
 # is on its way to another. Which of them have a class depends on the version of redis-py.
-_MOVE_CODES = "MOVED ", "ASK ", "TRYAGAIN ", "UNBLOCKED ", "MASTERDOWN ", "NOREPLICAS "
+_MOVE_CODES = "MOVED ", "ASK ", "TRYAGAIN ", "UNBLOCKED ", "MASTERDOWN "
 _MOVE_ERRORS = (
     redis.ReadOnlyError,
     redis.exceptions.AskError,  # MovedError is one too.
@@ -42,16 +42,19 @@ class Connections:
         self._primary = primary
         self._pool = PerProcess(_Pool)
 
-    def command(self, *words: object, block: float = 0, repeatable: bool = True) -> Any:
+    def command(
+        self, *words: object, block: float = 0, repeatable: bool = True, lasting: bool = False
+    ) -> Any:
         """Raises `redis.ResponseError` for the server's refusal, and else `StoreUnavailable`.
 
         `block` is how long the server may wait. `repeatable` allows a retry after a lost reply.
+        A `lasting` command is repeated until no planned failover can lose it.
         """
         pool = self._pool.get()
         if not pool.permits.acquire(timeout=TIMEOUT):
             raise StoreUnavailable("Redis is too slow: all of the store's connections are busy.")
         try:
-            return self._ask_primary(pool, words, block, repeatable)
+            return self._ask_primary(pool, words, block, repeatable, lasting)
         except redis.ResponseError:
             raise
         except (redis.RedisError, OSError) as error:
@@ -68,30 +71,36 @@ class Connections:
                     pool.idle.pop().disconnect()
 
     def _ask_primary(
-        self, pool: _Pool, words: tuple[object, ...], block: float, may_repeat: bool
+        self, pool: _Pool, words: tuple[object, ...], block: float, may_repeat: bool, lasting: bool
     ) -> Any:
         deadline = time.monotonic() + block + self._primary.timeout
         pause = 0.0
         while True:
             idle = self._take_idle(pool)
             try:
-                return self._exchange(pool, idle or self._primary.connect(), words, block)
+                connection = idle or self._primary.connect()
+                reply = self._exchange(pool, connection, words, block)
+                if not (lasting and self._primary.is_replacing(connection)):
+                    return reply
+                move = "Sentinel is promoting a replica."
             except (redis.ConnectionError, redis.TimeoutError) as error:
                 self.close()  # Whatever cut this connection off has probably cut the others too.
                 # Silence on a new connection is an outage, and not worth a second wait.
                 if not may_repeat or (idle is None and isinstance(error, redis.TimeoutError)):
                     raise
                 may_repeat = False
+                continue
             except redis.ResponseError as error:
-                if not (isinstance(error, _MOVE_ERRORS) or str(error).startswith(_MOVE_CODES)):
+                move = str(error)
+                if not (isinstance(error, _MOVE_ERRORS) or move.startswith(_MOVE_CODES)):
                     raise
                 self.close()
-                if pause and time.monotonic() > deadline:
-                    raise StoreUnavailable(
-                        f"Redis is a replica, is failing over or is moving a slot: {error}"
-                    ) from error
-                time.sleep(pause)
-                pause = _MOVE_PAUSE_SECONDS
+            if pause and time.monotonic() > deadline:
+                raise StoreUnavailable(
+                    f"Redis is a replica, is failing over or is moving a slot: {move}"
+                )
+            time.sleep(pause)
+            pause = _MOVE_PAUSE_SECONDS
 
     def _take_idle(self, pool: _Pool) -> Any:
         """Return a connection to the primary that the server has not closed, or None."""

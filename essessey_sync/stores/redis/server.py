@@ -11,8 +11,8 @@ import redis
 
 from essessey_sync.errors import ConfigurationError, StoreUnavailable
 from essessey_sync.stores.base import unsupported_format
+from essessey_sync.stores.redis.clients import primary_of, split_prefix
 from essessey_sync.stores.redis.connections import Connections, failure
-from essessey_sync.stores.redis.primary import primary_of, split_prefix
 from essessey_sync.stores.turns import TurnRecord
 
 _MIGRATION_SECONDS = 5.0  # How long one call helps with a migration before it gives up.
@@ -40,20 +40,20 @@ class Server:
         self.close = self._connections.close
 
     def run(
-        self, operation: str, *arguments: object, needs_room: bool = False, repeatable: bool = True
+        self, operation: str, *arguments: object, needs_room: bool = False, **options: bool
     ) -> Any:
         """Run an operation such as "store.create", which is `op.create` in store.lua.
 
-        A full server refuses only one that `needs_room`.
+        A full server refuses only one that `needs_room`. `options` are `Connections.command`'s.
         """
         script, name = operation.split(".")
         source, digest = _script(script, needs_room)
         words = *self._declared, self.base, name, *arguments
         try:
             try:
-                return self._connections.command("EVALSHA", digest, *words, repeatable=repeatable)
+                return self._connections.command("EVALSHA", digest, *words, **options)
             except redis.exceptions.NoScriptError:
-                return self._connections.command("EVAL", source, *words, repeatable=repeatable)
+                return self._connections.command("EVAL", source, *words, **options)
         except redis.ResponseError as error:
             _, is_about_format, found = str(error).partition(_FORMAT_ERROR)
             if not is_about_format:
@@ -61,7 +61,7 @@ class Server:
         if found not in _OLD_FORMATS:
             raise unsupported_format(found)
         self._migrate()
-        return self.run(operation, *arguments, needs_room=needs_room, repeatable=repeatable)
+        return self.run(operation, *arguments, needs_room=needs_room, **options)
 
     def read_streams(self, *words: object, block: float) -> Any:
         """Return the reply to a blocking XREAD as pairs, or None if a key is not a stream."""

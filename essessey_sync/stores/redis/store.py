@@ -103,6 +103,7 @@ class RedisEventStore(EventStore, TurnStore):
             "" if owner_limit is None else owner_limit,
             *((opening.stop, opening.events) if opening else (0, b"")),
             needs_room=not restoring,
+            lasting=True,
         )
         if isinstance(obstacle, bytes):
             return "superseded" if obstacle == b"superseded" else "over_limit"
@@ -136,7 +137,9 @@ class RedisEventStore(EventStore, TurnStore):
             terms = _terms(seal, release, paid) if seal else ""
             line = f"{turn_id} {holder} {renew:d} {start} {stop} {len(events)} {terms}\n"
             parts += [line.encode(), events, seal.last.events if seal else b""]
-        reply = self._run("store.write", _milliseconds(hold), b"".join(parts))
+        # A holder writes lost events again, but it forgets a turn that has ended.
+        lasting = any(batch.release for batch in batches)
+        reply = self._run("store.write", _milliseconds(hold), b"".join(parts), lasting=lasting)
         return msgspec.json.decode(reply, type=dict[str, Refusal])
 
     def read(self, positions: Mapping[str, int]) -> dict[str, list[Chunk]]:
@@ -149,10 +152,10 @@ class RedisEventStore(EventStore, TurnStore):
         self._logs.get().interrupt()
 
     def request_cancel(self, turn_id: str) -> None:
-        self._run("store.cancel", turn_id)
+        self._run("store.cancel", turn_id, lasting=True)
 
     def erase(self, owner_key: str, stream_key: str | None = None) -> list[TurnRecord]:
-        return self._scan("store.erase", owner_key, stream_key or "")
+        return self._scan("store.erase", owner_key, stream_key or "", lasting=True)
 
     def notices(self) -> Notices:
         # Lua writes an empty list as {}.
@@ -183,11 +186,11 @@ class RedisEventStore(EventStore, TurnStore):
         fields = self._run(operation, *arguments)
         return _record(fields) if fields else None
 
-    def _scan(self, operation: str, *arguments: object) -> list[TurnRecord]:
+    def _scan(self, operation: str, *arguments: object, lasting: bool = False) -> list[TurnRecord]:
         """Run an operation on each page of an owner's turns. Returns its turns, the last first."""
         found, cursor = {}, b"0"
         while True:
-            cursor, page = self._run(operation, cursor, *arguments)
+            cursor, page = self._run(operation, cursor, *arguments, lasting=lasting)
             for order, fields in page:
                 turn = _record(fields)
                 found[int(order), turn.id] = turn  # A scan may give a turn twice.
