@@ -17,7 +17,7 @@ _PAGE_BYTES = 2 << 20
 _MAX_INLINE_BYTES = 8192  # store.lua has the same number.
 _MIN_ENTRIES = 4  # What one XREAD may give for each turn, however many turns there are.
 _POLL_SECONDS = 0.02
-_COMPACT_SECONDS = 0.02
+_TURNS_PER_COMPACTION = 64
 
 
 class Logs:
@@ -77,16 +77,21 @@ class Logs:
         self._server.run("logs.wake", self._wake_key)
 
     def compact(self) -> bool:
-        deadline = time.monotonic() + _COMPACT_SECONDS
-        while taken := self._server.run("logs.take_unpacked"):
-            self._pack_next(taken[0].decode(), int(taken[1]))
-            if time.monotonic() > deadline:
-                return True
-        return False
+        room = MERGE_BYTES
+        for _ in range(_TURNS_PER_COMPACTION):
+            if not (taken := self._server.run("logs.take_unpacked")):
+                return False
+            room -= self._pack_next(taken[0].decode(), int(taken[1]))
+            if room <= 0:
+                break
+        return True
 
-    def _pack_next(self, turn_id: str, position: int) -> None:
-        if chunks := self.read({turn_id: position}, MERGE_BYTES).get(turn_id):
-            chunk = merge_chunks(chunks) if chunks[0].events else chunks[0]
-            self._server.run("logs.add_packed", turn_id, position, *chunk, plain_size(chunk.events))
-        else:
+    def _pack_next(self, turn_id: str, position: int) -> int:
+        """Repack the chunks that follow a position. Returns their size."""
+        if not (chunks := self.read({turn_id: position}, MERGE_BYTES).get(turn_id)):
             self._server.run("logs.stop_packing", turn_id)
+            return 0
+        chunk = merge_chunks(chunks) if chunks[0].events else chunks[0]
+        size = plain_size(chunk.events)
+        self._server.run("logs.add_packed", turn_id, position, *chunk, size)
+        return size
