@@ -14,9 +14,9 @@ from essessey_sync.stores.sqlite.session import SQLiteSession
 from essessey_sync.stores.tables import ERASED
 from essessey_sync.stores.turns import TurnRecord
 
-# Deleting needs room too, so the store leaves this much of the disk free, or an eighth of a small
-# one. New turns stop at twice as much, which leaves the live ones room to finish.
-_RESERVE_BYTES = 64 * 1024 * 1024
+# Deleting needs room too, so the store leaves an eighth of the disk free, within these bounds.
+# New turns stop at twice as much, which leaves the live ones room to finish.
+_MIN_RESERVE, _MAX_RESERVE = 2 * 1024 * 1024, 64 * 1024 * 1024
 _AMPLE_BYTES = 1024 * 1024 * 1024  # With so much free, one look at the disk a second is enough.
 _REBUILD_BYTES = 32 * 1024 * 1024  # Rebuilding a larger file would hold up writers for too long.
 
@@ -100,6 +100,6 @@ class SQLiteEventStore(SQLStore):
             return True  # Opening the file will say what is wrong.
         if disk.free > _AMPLE_BYTES:
             self._ample_until = time.monotonic() + 1
-        reserve = min(_RESERVE_BYTES, disk.total // 8) * (2 if new_turn else 1)
+        reserve = min(max(disk.total // 8, _MIN_RESERVE), _MAX_RESERVE) * (2 if new_turn else 1)
         # Whatever is written to the log is written again to the file.
         return disk.free >= reserve + self._database.log_size + 2 * size
