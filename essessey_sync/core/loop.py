@@ -8,8 +8,10 @@ Nothing stops it, and a forked child starts its own.
 import asyncio
 import inspect
 import logging
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from essessey_sync.core.process import PerProcess
@@ -23,11 +25,29 @@ T = TypeVar("T")
 # more than the cores, a handful of slow tools would stall all other turns.
 _MAX_THREADS = 256
 
+job_context: ContextVar[Callable[[], AbstractContextManager[object]]] = ContextVar(
+    "essessey_job_context", default=nullcontext
+)
+"""What a task's jobs on the loop's threads run inside.
+
+The threads are pooled, so a Django connection that a job opened would otherwise stay open for good.
+"""
+
+
+class _Threads(ThreadPoolExecutor):
+    def submit(self, job: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        def run(context: AbstractContextManager[object]) -> T:
+            with context:
+                return job(*args, **kwargs)
+
+        return super().submit(run, job_context.get()())
+
 
 class _Loop:
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
-        self.loop.set_default_executor(ThreadPoolExecutor(_MAX_THREADS, "essessey-async"))
+        self.threads = _Threads(_MAX_THREADS, "essessey-async")
+        self.loop.set_default_executor(self.threads)
         self._tasks: set[asyncio.Task[Any] | None] = set()  # A loop holds its tasks only weakly.
         start_thread("loop", self._run)
 
@@ -62,6 +82,11 @@ def submit(awaitable: Awaitable[T]) -> Future[T]:
         )
     shared = _shared.get()
     return asyncio.run_coroutine_threadsafe(shared.wait_for(awaitable), shared.loop)
+
+
+def threads() -> ThreadPoolExecutor:
+    """Return the loop's default executor."""
+    return _shared.get().threads
 
 
 def require_off_loop() -> None:

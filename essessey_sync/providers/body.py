@@ -12,7 +12,7 @@ import msgspec
 from essessey_sync.core.event import Event
 from essessey_sync.core.jsontext import NOT_JSON
 from essessey_sync.errors import EventTooLarge
-from essessey_sync.providers.round_writer import parse_json
+from essessey_sync.providers.arguments import parse_json
 from essessey_sync.sse.parser import STRAY, SSEParser
 
 DONE = b"[DONE]"

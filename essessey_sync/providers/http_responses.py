@@ -5,8 +5,8 @@ from contextlib import AsyncExitStack, ExitStack
 from typing import Any
 
 from essessey_sync.errors import UpstreamError
+from essessey_sync.providers.arguments import parse_json
 from essessey_sync.providers.failures import reported
-from essessey_sync.providers.round_writer import parse_json
 
 ERROR_CHUNKS = 16  # How much of a refusal's body is read.
 # Where each wrapper keeps what it wraps, from the outside in.

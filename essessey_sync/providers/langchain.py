@@ -88,7 +88,7 @@ class CallbackHandler(BaseCallbackHandler):
     def on_llm_error(self, error: BaseException, **run: Any) -> None:
         if answer := self._answers.pop(run["run_id"], None):
             with suppress(Exception):  # The run's own error is on its way up.
-                answer.abandon()
+                answer.writer.abandon()
 
     def on_tool_start(self, serialized: Any, input_str: str, **run: Any) -> None:
         shown = self._begin(run)

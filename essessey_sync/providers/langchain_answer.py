@@ -46,16 +46,9 @@ class Answer:
         about = (generation.generation_info or {}) | getattr(message, "response_metadata", {})
         stop_reason = stop_reason_for(_finish_reason(about))
         if stop_reason == CUT_OFF:
-            self.abandon()
+            self.writer.abandon()
             raise UpstreamError("The model's finish reason says that it failed.")
         self.writer.finish(stop_reason)
-
-    def abandon(self) -> None:
-        pub = self.writer.pub
-        with pub.lock:
-            # Its own blocks are named first, since a parallel model's may lie among them.
-            pub.end_round(CUT_OFF, indexes=self.writer.indexes)
-            self.writer.abandon()
 
     def _add_prose(self, message: Any) -> None:
         self._reasoning.feed(getattr(message, "additional_kwargs", {}))

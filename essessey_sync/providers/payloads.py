@@ -8,9 +8,9 @@ import msgspec
 
 from essessey_sync.core.event import Event
 from essessey_sync.core.jsontext import NOT_JSON, check_depth, may_be_too_deep
+from essessey_sync.providers.arguments import parse_json
 from essessey_sync.providers.body import DONE
 from essessey_sync.providers.failures import NotAStream
-from essessey_sync.providers.round_writer import parse_json
 from essessey_sync.providers.translator import Json
 
 KEEP_ALIVES = ("ping", "keepalive")

@@ -10,8 +10,7 @@ from essessey_sync.message.block import Block
 from essessey_sync.message.parsed import ContentBlock, Usage
 from essessey_sync.message.publisher import Publisher
 from essessey_sync.message.wire import CUT_OFF, LOST_DELTA, MAX_DELTA_CHARS
-from essessey_sync.providers.arguments import Arguments
-from essessey_sync.providers.arguments import parse_json as parse_json
+from essessey_sync.providers.arguments import Arguments, parse_json
 from essessey_sync.providers.think_tags import Piece, ThinkTags
 
 PROVIDER = "provider"
@@ -177,6 +176,7 @@ class RoundWriter:
         self._tags = ThinkTags()
         self._first_by_id: dict[str, Call] = {}
         self._calls_judged = 0  # By `lose_frame`.
+        self._earlier_blocks = 0  # How many of `indexes` belong to rounds that have ended.
         self._ended = False
 
     def write_text(self, chunk: str) -> None:
@@ -259,7 +259,7 @@ class RoundWriter:
     def next_round(self, stop_reason: str) -> None:
         """End one answer of the model, where the same stream goes on to another."""
         self._close_parts()
-        self.pub.end_round(stop_reason)
+        self._end_round(stop_reason)
         self.calls, self._first_by_id, self._calls_judged = [], {}, 0
 
     def finish(self, stop_reason: str, stop_sequence: str | None = None) -> str:
@@ -304,7 +304,12 @@ class RoundWriter:
             usage.cache_read_input_tokens,
             usage.cache_creation_input_tokens,
         )
-        self.pub.end_round(stop_reason, stop_sequence)
+        self._end_round(stop_reason, stop_sequence)
+
+    def _end_round(self, stop_reason: str, stop_sequence: str | None = None) -> None:
+        """Name the round's own blocks, since those of a parallel round may lie among them."""
+        own, self._earlier_blocks = self.indexes[self._earlier_blocks :], len(self.indexes)
+        self.pub.end_round(stop_reason, stop_sequence, indexes=own)
 
 
 def mint_call_id() -> str:

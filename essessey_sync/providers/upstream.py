@@ -24,8 +24,6 @@ from essessey_sync.providers.http_responses import (
 from essessey_sync.providers.response_socket import ResponseSocket
 from essessey_sync.sse.parser import file_chunks
 
-__all__ = ["FINISHED_RESPONSE", "NotAStream"]  # For the translators.
-
 logger = logging.getLogger(__name__)
 
 

@@ -3,6 +3,7 @@
 import contextvars
 import threading
 from contextlib import suppress
+from functools import partial
 
 from django.db import connection, connections, transaction
 from django.test import RequestFactory, SimpleTestCase, TestCase, TransactionTestCase
@@ -170,3 +171,23 @@ class Configuration(SimpleTestCase):
     def test_a_misspelt_setting_is_named(self):
         with self.assertRaisesRegex(ConfigurationError, "stoer"):
             DjangoHub().find("s", owner=1)
+
+
+class Agents(TransactionTestCase):
+    def test_a_frameworks_sync_tool_leaves_no_connection_open(self):
+        # Imported here, as they take seconds that the other cases need not wait for.
+        from tests.providers import conftest, loopback, test_agents  # noqa: F401 (no telemetry)
+
+        used = []
+
+        def weather(city: str) -> str:
+            used.append((sql("SELECT 1"), connections["default"]))
+            return "cold"
+
+        for run, answer in test_agents.both_frameworks.args[1]:
+            with loopback.LoopbackHost() as host:
+                host.play(*loopback.weather_turn(answer))
+                upstream = run(host, weather)
+                turn = hub.start(partial(relay, upstream=upstream), owner=1)
+                assert list(turn.events())[-1].event == "message_stop"
+        assert [(rows, wrapper.connection) for rows, wrapper in used] == [([(1,)], None)] * 2

@@ -11,7 +11,9 @@ from tests.support.site import app_env
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["InsideTestCase", "Transactions", "Context", "Configuration"])
+@pytest.mark.parametrize(
+    "case", ["InsideTestCase", "Transactions", "Context", "Configuration", "Agents"]
+)
 def test_djangos_runner_passes(tmp_path, case):
     command = [sys.executable, "-m", "django", "test", f"tests.http.django_cases.{case}"]
     command += ["--settings", "tests.apps.django_settings", "--top-level-directory", "."]

@@ -499,3 +499,15 @@ def test_no_sdk_is_imported():
 def test_swapped_arguments_are_named(pub):
     with pytest.raises(TypeError, match="publisher first"):
         relay([chunk("stop")], pub)
+
+
+def test_a_failed_relay_does_not_retract_the_blocks_of_one_that_runs_beside_it(pub):
+    failing, other = Attempt(pub), Attempt(pub)
+    for attempt, text in (failing, "Lost."), (other, "Kept."):
+        attempt.begin()
+        attempt.feed(chunk(content=text))
+    failing.fail(UpstreamError("cut off"))
+    other.feed(chunk("stop"))
+    other.finish()
+    relay(pub, [chunk("stop", content=" Again.")])
+    assert pub.snapshot().text == "Kept. Again."

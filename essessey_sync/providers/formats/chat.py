@@ -2,6 +2,7 @@
 
 import json
 
+from essessey_sync.providers.failures import FINISHED_RESPONSE, NotAStream
 from essessey_sync.providers.fields import Json, key, mapping, mappings, only, string
 from essessey_sync.providers.finish_reasons import is_normal, stop_reason_for
 from essessey_sync.providers.formats.chat_calls import CallRouter
@@ -9,7 +10,6 @@ from essessey_sync.providers.formats.chat_extras import Extras
 from essessey_sync.providers.formats.chat_reasoning import Reasoning, write_content
 from essessey_sync.providers.round_writer import Call, RoundWriter
 from essessey_sync.providers.translator import Translator, count, inclusive_usage
-from essessey_sync.providers.upstream import FINISHED_RESPONSE, NotAStream
 
 NAME = "openai-chat"
 
