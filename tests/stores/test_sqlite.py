@@ -170,20 +170,43 @@ def test_a_clock_that_steps_back_strands_no_dead_turn_or_debt_and_costs_no_live_
     assert store.states(["dead", "waiting"]) == {"dead": "ended", "waiting": "live"}
 
 
+def test_an_erased_id_is_remembered_for_a_minute_or_while_its_holder_may_write(store, monkeypatch):
+    keep_turn(store, "ended", b"")
+    start(store, "live")
+    store.erase(key_for("ann"))
+    set_clock(monkeypatch, 61)
+    assert (store.states(["ended", "live"]), store.notices().erased) == ({"live": "erased"}, [])
+    set_clock(monkeypatch, LONG + 3000)
+    assert store.states(["live"]) == {"live": "erased"}
+    set_clock(monkeypatch, 600)
+    assert store.states(["live"]) == {}
+
+
+def test_chores_that_find_nothing_to_do_need_no_lock(store, path):
+    start(store)
+    with closing(sqlite3.connect(path)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        assert store.take_debts({"on_end": 5}, LONG) == []
+        assert (store.sweep(LONG, reap=True), store.compact()) == (0, False)
+
+
 def test_a_process_that_writes_without_a_pause_leaves_the_lock_to_others(store, path):
-    done = threading.Event()
+    holding, done = threading.Event(), threading.Event()
 
     def hog():
         while not done.is_set():
             with store._database.transaction():
-                time.sleep(0.03)  # As a thread that waits for the GIL.
+                holding.set()
+                time.sleep(0.1)  # As a thread that waits for the GIL.
 
     hogging = in_thread(hog)
     try:
         with SQLiteEventStore(path) as another:
-            for n in range(20):
-                keep_turn(another, f"t{n}", b"")
-            assert len(another.owned(key_for("ann"))) == 20
+            for n in range(8):
+                holding.clear()
+                assert holding.wait(30)
+                start(another, f"t{n}", stream=str(n))
+            assert len(another.owned(key_for("ann"))) == 8
     finally:
         done.set()
     hogging.result(30)
