@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from time import monotonic
 
+from essessey_sync.core.rounds import this_thread
 from essessey_sync.gunicorn.pacer import Pacer
 from essessey_sync.gunicorn.reader_socket import DONE, LIVE, ReaderSocket
 from essessey_sync.hub.turn_log import TurnLog
@@ -26,8 +27,7 @@ class Audience:
         on_change: Callable[[ReaderSocket], None],
     ) -> None:
         """`on_change` is told of a connection that stops being live at a write to all."""
-        self.events = log.events
-        self.delivered = 0  # How many events there were at the last write to all.
+        self._delivered = 0  # How many events there were at the last write to all.
         self._log = log
         self._heartbeat = heartbeat
         self._pacer = pacer
@@ -54,23 +54,30 @@ class Audience:
         """Write to one connection, which may be behind."""
         with self._lock:
             if connection.state is not DONE:
-                connection.write(len(self.events))
+                connection.write(self._log.events.length)
 
     def beat(self, now: float) -> None:
         if now - self._heard_at >= self._heartbeat:
             with self._lock:
                 self._write_to_all(HEARTBEAT, watch=False)
 
+    def has_undelivered(self) -> bool:
+        return self._log.events.length > self._delivered
+
     def deliver(self, *, watch: bool) -> None:
         with self._lock:
             self._write_to_all(watch=watch)
 
     def _on_event(self) -> None:
-        if (
-            monotonic() < self._pacer.busy_until
-            or len(self.connections) > _MAX_INLINE_WRITES
-            or not self._lock.acquire(False)
-        ):
+        if (after_round := this_thread.after_round) is not None:
+            after_round.append(self._write_here)  # The log's writer has gathered events already.
+        elif self._pacer.is_busy():
+            self._pacer.defer(self)
+        else:
+            self._write_here()
+
+    def _write_here(self) -> None:
+        if len(self.connections) > _MAX_INLINE_WRITES or not self._lock.acquire(False):
             self._pacer.defer(self)
             return
         try:
@@ -81,7 +88,7 @@ class Audience:
     def _write_to_all(self, filler: bytes = b"", *, watch: bool) -> None:
         if watch and self.connections:
             self._log.watch(self._on_event)
-        self.delivered = length = len(self.events)
+        self._delivered = length = self._log.events.length
         all_heard = True
         for connection in self.connections:
             if connection.state is LIVE:
@@ -89,7 +96,6 @@ class Audience:
                     all_heard = False
                 if connection.state is not LIVE:
                     self._on_change(connection)
-        now = monotonic()
-        self._pacer.wrote(now)
+        self._pacer.wrote()
         if all_heard:
-            self._heard_at = now
+            self._heard_at = monotonic()

@@ -1,21 +1,18 @@
 """When a token is written at once, and when it is left to the pump."""
 
+import time
 from collections import deque
-from collections.abc import Callable, Sized
-from time import monotonic
+from collections.abc import Callable
 from typing import Protocol
 
+from essessey_sync.core.rounds import pause_after
+
 _BURST_SECONDS = 0.0005
-_GATHER_SECONDS_PER_TURN = 0.001
-_MAX_GATHER_SECONDS = 0.010
 _POLLED_SECONDS = 0.5  # Then all go back to being watched, so that the quiet ones drop out.
 
 
 class Paced(Protocol):
-    @property
-    def events(self) -> Sized: ...
-
-    delivered: int
+    def has_undelivered(self) -> bool: ...
 
     def deliver(self, *, watch: bool) -> None: ...
 
@@ -29,8 +26,11 @@ class Pacer:
     writes made from cold.
     """
 
-    def __init__(self, wake_pump: Callable[[], None]) -> None:
-        self.busy_until = 0.0  # Until then, events are deferred.
+    def __init__(
+        self, wake_pump: Callable[[], None], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._clock = clock
+        self._busy_until = 0.0
         self._wake_pump = wake_pump
         self._deferred: deque[Paced] = deque()
         self._gathering = False  # The pump is coming anyway.
@@ -38,9 +38,13 @@ class Pacer:
         self._polled: dict[Paced, None] = {}
         self._next_round = self._polled_until = 0.0
 
-    def wrote(self, now: float) -> None:
+    def is_busy(self) -> bool:
+        """Whether an event that comes now is to be deferred."""
+        return self._clock() < self._busy_until
+
+    def wrote(self) -> None:
         if not self._gathering:
-            self.busy_until = now + _BURST_SECONDS
+            self._busy_until = self._clock() + _BURST_SECONDS
 
     def defer(self, turn: Paced) -> None:
         self._deferred.append(turn)
@@ -49,14 +53,15 @@ class Pacer:
 
     def run_round(self) -> float | None:
         """Deliver if it is time, on the pump's thread. Returns how soon to be called again."""
-        now = monotonic()
+        now = self._clock()
         if now < self._next_round:
             return self._next_round - now
         self._gathering = False  # Before the count, so that a later `defer` wakes the pump.
         for _ in range(len(self._deferred)):
             self._polled[self._deferred.popleft()] = None
-        active = [turn for turn in self._polled if len(turn.events) > turn.delivered]
-        self._gathering = len(active) > 1
+        active = [turn for turn in self._polled if turn.has_undelivered()]
+        wait = pause_after(len(active))
+        self._gathering = wait > 0
         if self._gathering and now < self._polled_until:
             for turn in active:
                 turn.deliver(watch=False)
@@ -67,6 +72,5 @@ class Pacer:
                 turn.deliver(watch=True)
         if not self._gathering:
             return None
-        wait = min(len(active) * _GATHER_SECONDS_PER_TURN, _MAX_GATHER_SECONDS)
-        self._next_round = self.busy_until = monotonic() + wait
+        self._next_round = self._busy_until = self._clock() + wait
         return wait

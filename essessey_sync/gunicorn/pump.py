@@ -1,13 +1,13 @@
 """The one thread that looks after every taken-over connection."""
 
 import logging
-import os
 import selectors
 import time
 from collections import deque
 from contextlib import suppress
 
 from essessey_sync.core.protocols import Encoding
+from essessey_sync.core.rounds import Waker
 from essessey_sync.core.threads import start_thread
 from essessey_sync.gunicorn.audience import Audience
 from essessey_sync.gunicorn.pacer import Pacer
@@ -34,13 +34,10 @@ class Pump:
     def __init__(self) -> None:
         self._held: set[ReaderSocket] = set()
         self._changes: deque[ReaderSocket] = deque()  # New, or no longer live.
-        self._woken = False
-        self._pacer = Pacer(self._wake)
-        self._wake_reader, self._wake_writer = os.pipe()
-        os.set_blocking(self._wake_writer, False)
-        # The thread's own:
         self._selector = selectors.DefaultSelector()
-        self._selector.register(self._wake_reader, selectors.EVENT_READ)
+        self._waker = Waker(self._selector)
+        self._pacer = Pacer(self._waker.wake)
+        # The thread's own:
         self._audiences: dict[Rendering, Audience] = {}
         self._joined: dict[ReaderSocket, int] = {}  # With the events that each is registered for.
         self._waiting: set[ReaderSocket] = set()  # Those that are not live.
@@ -64,15 +61,9 @@ class Pump:
         self._changed(connection)
         log.note_read()
 
-    def _wake(self) -> None:
-        if not self._woken:
-            self._woken = True
-            with suppress(BlockingIOError):
-                os.write(self._wake_writer, b"!")
-
     def _changed(self, connection: ReaderSocket) -> None:
         self._changes.append(connection)
-        self._wake()
+        self._waker.wake()
 
     def _loop(self) -> None:
         checked_at = wait = 0.0
@@ -80,10 +71,9 @@ class Pump:
             try:
                 for key, events in self._selector.select(wait):
                     if key.data is None:
-                        os.read(self._wake_reader, 4096)
+                        self._waker.reset()
                     else:
                         self._on_ready(key.data, events)
-                self._woken = False
                 next_round = self._pacer.run_round()
                 for _ in range(len(self._changes)):
                     self._update(self._changes.popleft())

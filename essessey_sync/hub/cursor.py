@@ -65,9 +65,9 @@ class Cursor(WaitingSource):
     def take_ready(self, rendering: Rendering, max_bytes: int) -> bytes:
         """Return about `max_bytes` at most of what is ready, which may be nothing."""
         log = self.log
-        if log is None or (len(log.events) <= self.position and not self.has_news()):
+        if log is None or (log.events.length <= self.position and not self.has_news()):
             return b""
-        data, self.position = rendering.read(self.position, len(log.events), max_bytes)
+        data, self.position = rendering.read(self.position, log.events.length, max_bytes)
         if self.position == log.total:
             self.close()
         return data
@@ -77,7 +77,7 @@ class Cursor(WaitingSource):
         log = self.log
         if log is None:
             return False
-        length = len(log.events)
+        length = log.events.length
         if length > self.position:
             return True
         if length < log.total:
@@ -104,7 +104,7 @@ class Cursor(WaitingSource):
         if log is None:
             return None
         log.note_read()
-        if len(log.events) > self.position:
+        if log.events.length > self.position:
             return log
         deadline = None if timeout is None else time.monotonic() + timeout
         signals: SimpleQueue[None] = SimpleQueue()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from essessey_sync.core.event import Event
+from essessey_sync.core.packed_list import PackedList
 from essessey_sync.core.protocols import Encoder, Encoding
 from essessey_sync.errors import CannotResume
 from essessey_sync.message.accumulator import Accumulator
@@ -16,6 +17,7 @@ from essessey_sync.message.parsed import ParsedStream
 logger = logging.getLogger(__name__)
 
 _LEAST_FRAME_BYTES = 64
+_MAX_REMEMBERED_BYTES = 16 * 1024
 
 
 class TurnLog:
@@ -42,7 +44,7 @@ class TurnLog:
 
     def __init__(self, turn_id: str) -> None:
         self.turn_id = turn_id
-        self.events: list[Event] = []
+        self.events = PackedList(Event)
         # The final length. It is set before the last events are added, so that a reader who sees
         # the terminal event always knows it for the last.
         self.total = sys.maxsize
@@ -58,12 +60,12 @@ class TurnLog:
 
     @property
     def ended(self) -> bool:
-        return len(self.events) >= self.total
+        return self.events.length >= self.total
 
     @property
     def published(self) -> int:
         """How many events there are, without the last ones that `extend` was given."""
-        return min(len(self.events), self._ending_at)
+        return min(self.events.length, self._ending_at)
 
     def call_at_first_read(self, callback: Callable[[], None] | None) -> None:
         self._at_first_read = callback
@@ -75,7 +77,7 @@ class TurnLog:
 
     def append(self, event: Event) -> None:
         with self._lock:
-            if len(self.events) < self.total:
+            if self.events.length < self.total:
                 self.events.append(event)
         if self._watchers:
             self.notify()
@@ -86,8 +88,8 @@ class TurnLog:
                 return
             if final:
                 self.cut_short = cut_short
-                self._ending_at = len(self.events)
-                self.total = len(self.events) + len(events)
+                self._ending_at = self.events.length
+                self.total = self.events.length + len(events)
             self.events.extend(events)
         self.notify()
 
@@ -127,7 +129,7 @@ class _Message:
         self._accumulator = Accumulator()
         self._position = 0
 
-    def catch_up(self, events: list[Event]) -> ParsedStream:
+    def catch_up(self, events: Sequence[Event]) -> ParsedStream:
         with self._lock:
             for event in events[self._position :]:
                 self._position += 1
@@ -138,37 +140,48 @@ class _Message:
 class Rendering:
     """A log's events in one encoding, each encoded once for all readers."""
 
-    __slots__ = ("_encode", "_events", "_failed", "_frames", "_lock")
+    __slots__ = ("_encode", "_events", "_failed", "_frames", "_last_read", "_lock")
 
-    def __init__(self, events: list[Event], encode: Encoder) -> None:
+    def __init__(self, events: PackedList[Event], encode: Encoder) -> None:
         self._events = events
         self._encode = encode
         self._lock = threading.Lock()  # Gives the encoder each event once, in order.
-        self._frames: list[bytes] = []
+        self._frames = PackedList(bytes)
         self._failed = False  # For good: the encoder has state, so it cannot be tried again.
+        self._last_read = -1, (b"", 0)  # Live readers all ask for the same.
 
-    def encode_until(self, stop: int) -> None:
-        frames = self._frames
+    def encode_until(self, stop: int) -> list[bytes]:
+        """Return the frames that this call has made."""
+        fresh: list[bytes] = []
         with self._lock:
             if not self._failed:
+                events = self._events
                 try:
-                    for event in self._events[len(frames) : stop]:
-                        frames.append(self._encode(event))
+                    for event in events.between(self._frames.length, min(stop, events.length)):
+                        fresh.append(self._encode(event))
                 except Exception:
                     self._failed = True
                     logger.exception("An event could not be encoded, so its readers stop there.")
+                finally:
+                    self._frames.extend(fresh)
+        return fresh
 
     def read(self, start: int, stop: int, max_bytes: int) -> tuple[bytes, int]:
         """Return frames from `start` on, up to the one that passes `max_bytes`, and their stop."""
+        last_start, found = self._last_read
+        if last_start == start and found[1] == stop:
+            return found
         frames = self._frames
         if stop - start > 1:
             stop = min(stop, start + max_bytes // _LEAST_FRAME_BYTES + 1)
-        if len(frames) < stop:
-            self.encode_until(stop)
-            if len(frames) <= start:
+        ready = self.encode_until(stop) if frames.length < stop else []
+        if len(ready) != stop - start or self._failed:
+            ready = frames.between(start, min(stop, frames.length))
+            if not ready:
                 raise CannotResume("The turn has an event that cannot be encoded.")
-        if stop - start == 1:
-            return frames[start], stop
-        ready = frames[start:stop]
-        del ready[bisect_left(list(accumulate(map(len, ready))), max_bytes) + 1 :]
-        return b"".join(ready), start + len(ready)
+        if len(ready) > 1 and sum(map(len, ready)) > max_bytes:
+            del ready[bisect_left(list(accumulate(map(len, ready))), max_bytes) + 1 :]
+        found = b"".join(ready), start + len(ready)
+        if len(found[0]) <= _MAX_REMEMBERED_BYTES:
+            self._last_read = start, found
+        return found

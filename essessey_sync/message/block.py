@@ -48,7 +48,7 @@ class Block(Closing):
         if type(chunk) is str and 0 < len(chunk) <= MAX_DELTA_CHARS and not self._half_pair:
             if chunk.isascii():
                 outbox.send(BLOCK_DELTA, encode_plain(chunk).join(template))
-                state.parts.append(chunk)
+                state.add(chunk)
                 return
             if not _has_surrogate(chunk):
                 self._send(chunk)
@@ -98,7 +98,7 @@ class Block(Closing):
 
     def _send(self, text: str) -> None:
         self._outbox.send(BLOCK_DELTA, encode(text).join(self._template or ()))
-        self._state.parts.append(text)
+        self._state.add(text)
 
     def _require_open(self) -> None:
         self._outbox.require_live()

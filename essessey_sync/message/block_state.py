@@ -6,11 +6,14 @@ from essessey_sync.core.jsontext import NOT_JSON, as_text, decode, encode
 from essessey_sync.message import wire
 from essessey_sync.message.parsed import CONTENT_FIELDS, ID_FIELDS, ContentBlock, ToolCall
 
+_RUN_FRAGMENTS = 32
+
 
 class BlockState:
-    """Collects a block's deltas. Fragments are joined only when read, so the cost is linear."""
+    """Collects a block's deltas. The whole is joined only when read, so the cost is linear."""
 
     __slots__ = (
+        "_joined",
         "_lists",
         "_strings",
         "closed",
@@ -34,6 +37,7 @@ class BlockState:
         self.type: str = start["type"]
         self.delta_type = wire.content_delta_type(start)
         self.parts: list[str] = []
+        self._joined = 0  # How many of the first parts are runs of fragments.
         self.closed = False
         self.damaged = False  # A fragment that may have been this block's was skipped.
         self.starts_round = False
@@ -48,6 +52,7 @@ class BlockState:
         """The text, thinking, argument JSON or result so far."""
         if len(self.parts) > 1:
             self.parts[:] = ["".join(self.parts)]
+            self._joined = 1
         return self.parts[0] if self.parts else ""
 
     @property
@@ -61,6 +66,14 @@ class BlockState:
     def tool_call(self) -> ToolCall:
         arguments = self.arguments
         return ToolCall(self.start["id"], self.start["name"], arguments, _parse(arguments))
+
+    def add(self, fragment: str) -> None:
+        """Keep more of the content, in runs: a fragment alone takes ten times its text's size."""
+        parts = self.parts
+        parts.append(fragment)
+        if len(parts) - self._joined > _RUN_FRAGMENTS:
+            parts[self._joined :] = ["".join(parts[self._joined :])]
+            self._joined += 1
 
     def add_detail(self, delta: dict[str, Any]) -> None:
         """Keep a delta that is not the block's content. Unknown text fields add up."""

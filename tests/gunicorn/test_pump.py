@@ -145,7 +145,7 @@ def test_a_producer_leaves_a_large_audience_to_the_pump(pump, connect, log):
         while not client.recv(100).endswith(b"a"):
             pass
     threads.clear()  # Until now, some had yet to join.
-    wait_until(lambda: time.monotonic() > pump._pacer.busy_until + 0.05)
+    wait_until(lambda: not pump._pacer.is_busy())
     log.extend([END], final=True)
     assert {rest(client) for client in clients} == {b"end"}
     assert threading.current_thread() not in threads
