@@ -6,6 +6,7 @@ from essessey_sync.core.memory import InMemorySink, SliceSource
 from essessey_sync.core.protocols import Sink, Source, pipe
 from essessey_sync.core.queue import EventQueue
 from essessey_sync.errors import (
+    BadAnswer,
     CannotResume,
     ConfigurationError,
     EssesseyError,
@@ -17,18 +18,22 @@ from essessey_sync.errors import (
     ProtocolError,
     PublicError,
     ReadError,
+    Recovering,
     SinkClosed,
     SlowConsumer,
     StoreUnavailable,
     StreamClosedBeforeTerminal,
     TooLong,
+    TooManyOwnerTurns,
     TooManyReaders,
+    TooManyRounds,
     TooManyTurns,
     TransportError,
     TurnCancelled,
     TurnFailed,
     TurnInProgress,
     TurnNotFound,
+    TurnSuperseded,
     TurnTooLarge,
     Unavailable,
     UnsupportedFormat,
@@ -37,6 +42,7 @@ from essessey_sync.errors import (
 from essessey_sync.hub.hub import Hub
 from essessey_sync.hub.names import ANYONE
 from essessey_sync.hub.turn import Turn
+from essessey_sync.hub.watch import Watch
 from essessey_sync.message.block import Block
 from essessey_sync.message.flat_events import StreamEvent, stream_events
 from essessey_sync.message.parsed import (
@@ -44,6 +50,7 @@ from essessey_sync.message.parsed import (
     ErrorInfo,
     Execution,
     ParsedStream,
+    Pending,
     TimelineItem,
     ToolCall,
     Usage,
@@ -76,6 +83,7 @@ from essessey_sync.stores import EventStore, InMemoryEventStore
 __all__ = [
     "ANYONE",
     "AppEvent",
+    "BadAnswer",
     "Block",
     "Broadcast",
     "CannotResume",
@@ -100,10 +108,12 @@ __all__ = [
     "MultiSink",
     "ParsedStream",
     "PartialDelivery",
+    "Pending",
     "ProtocolError",
     "PublicError",
     "Publisher",
     "ReadError",
+    "Recovering",
     "RetractEvent",
     "Sink",
     "SinkClosed",
@@ -125,7 +135,9 @@ __all__ = [
     "ThinkingStreamer",
     "TimelineItem",
     "TooLong",
+    "TooManyOwnerTurns",
     "TooManyReaders",
+    "TooManyRounds",
     "TooManyTurns",
     "ToolCall",
     "ToolCallDeltaEvent",
@@ -138,12 +150,14 @@ __all__ = [
     "TurnFailed",
     "TurnInProgress",
     "TurnNotFound",
+    "TurnSuperseded",
     "TurnTooLarge",
     "TypedEvent",
     "Unavailable",
     "UnsupportedFormat",
     "UpstreamError",
     "Usage",
+    "Watch",
     "pipe",
     "reassemble",
     "spawn",

@@ -77,6 +77,12 @@ class TurnTooLarge(PublicError):
     code = "turn_too_large"
 
 
+class TooManyRounds(PublicError):
+    """The model still called tools after `tool_loop`'s `max_rounds`."""
+
+    code = "too_many_rounds"
+
+
 class UpstreamError(EssesseyError):
     """The provider reported an error, or its stream was cut off.
 
@@ -143,6 +149,24 @@ class TurnInProgress(EssesseyError):
     code = "turn_in_progress"
 
 
+class TurnSuperseded(EssesseyError):
+    """The turn cannot be continued, because the stream has a later one."""
+
+    code = "turn_superseded"
+
+
+class BadAnswer(EssesseyError, ValueError):
+    """The approvals and results do not fit the turn's pending calls."""
+
+    code = "bad_answer"
+
+
+class TooManyOwnerTurns(EssesseyError):
+    """The owner already has `max_turns_per_owner` live turns."""
+
+    code = "too_many_owner_turns"
+
+
 class CannotResume(EssesseyError):
     """The event id is not one that is retained for this stream."""
 
@@ -165,6 +189,12 @@ class TooManyReaders(Unavailable):
     """This process already serves `max_readers` readers."""
 
     code = "too_many_readers"
+
+
+class Recovering(Unavailable):
+    """The reader has had a turn that was lost, and the one that recovers it has not begun."""
+
+    code = "recovering"
 
 
 class StoreUnavailable(Unavailable):

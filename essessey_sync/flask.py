@@ -73,7 +73,7 @@ class FlaskHub(Hub):
 
     def wake(self) -> None:
         for app in list(self._apps):
-            app.extensions["essessey"][self].get().keep_watch()
+            app.extensions["essessey"][self].get().ensure_keeper()
 
     def runtime(self) -> Runtime:
         apps = [current_app] if has_app_context() else list(self._apps)

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
@@ -28,10 +29,6 @@ logger = logging.getLogger(__name__)
 _MAX_WAIT_SECONDS = 0.5
 _KEPT_SECONDS, _MAX_KEPT = 5.0, 64
 _LAST_PAGE_BYTES = 64 * 1024  # After a smaller read, a load has caught up with a live turn.
-_CAUSES: dict[State | None, ErrorInfo] = {
-    "overdue": failures.STORE_UNAVAILABLE,
-    "erased": failures.ERASED,
-}
 
 
 class Follower:
@@ -52,13 +49,15 @@ class Follower:
         self._copying: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
         self._looked_at: dict[str, tuple[TurnLog, float]] = {}  # The oldest look comes first.
 
-    def adopt(self, turn_id: str) -> TurnLog:
+    def adopt(self, turn_id: str, opening: Sequence[Event]) -> TurnLog:
         """Return the log for a turn just claimed. Readers who were waiting for it keep it."""
-        with self._lock:
-            log = self._logs.setdefault(turn_id, TurnLog(turn_id))
-            log.local = True
-            self._followed.pop(turn_id, None)
-            return log
+        with self._copying_lock(turn_id):
+            with self._lock:
+                log = self._logs.setdefault(turn_id, TurnLog(turn_id))
+                log.local = True
+                self._followed.pop(turn_id, None)
+            log.extend(opening[len(log.events) :], final=False)
+        return log
 
     def forget(self, log: TurnLog) -> None:
         """Make later readers of a local turn ask the store."""
@@ -66,13 +65,29 @@ class Follower:
             if self._logs.get(log.turn_id) is log:
                 del self._logs[log.turn_id]
 
+    @property
+    def holds_logs(self) -> bool:
+        return bool(self._logs)
+
+    def erase(self, turn_ids: Collection[str]) -> list[TurnLog]:
+        """Forget these turns. Returns their logs, having ended those that are not written here."""
+        with self._lock:
+            logs = [log for id in turn_ids if (log := self._logs.pop(id, None)) is not None]
+            for turn_id in turn_ids:
+                self._followed.pop(turn_id, None)
+                self._looked_at.pop(turn_id, None)
+        for log in logs:
+            if not log.local:
+                log.cut(failures.unstored_event(log.turn_id, failures.ERASED))
+        return logs
+
     def look_at(self, record: TurnRecord) -> TurnLog:
         """Return a log that has all that the store has, and keep it a while for the next look."""
         log = self._logs.get(record.id)
         if log is None:
             log = self.open(record.id)
         elif log.local and record.ending and not log.ended:  # Its sinks are getting the ending.
-            return self._load(record.id)
+            return self.load(record.id)
         elif not (log.local or log.ended):
             with suppress(StoreUnavailable):
                 self._deliver(self._store.read({record.id: len(log.events)}))
@@ -95,7 +110,7 @@ class Follower:
         with self._copying_lock(turn_id):
             if (log := self._logs.get(turn_id)) is not None:
                 return log
-            loaded = self._load(turn_id)
+            loaded = self.load(turn_id)
             with self._lock:
                 if (log := self._logs.get(turn_id)) is not None:  # It was claimed meanwhile.
                     return log
@@ -117,7 +132,8 @@ class Follower:
         with self._lock:
             return self._copying.setdefault(turn_id, threading.Lock())
 
-    def _load(self, turn_id: str) -> TurnLog:
+    def load(self, turn_id: str) -> TurnLog:
+        """Return what the store has now, as a log that is not shared and does not grow."""
         log = TurnLog(turn_id)
         state = self._store.states([turn_id]).get(turn_id)
         is_intact = state not in (None, "erased")
@@ -185,7 +201,6 @@ class _Stalls:
             failures.STORE_UNAVAILABLE: settings.outage_limit,
             # A live producer would have written it again at its next renewal.
             failures.STORE_LOST_TURN: settings.lease_term,
-            failures.ERASED: -1,
         }
         self._since: dict[tuple[str, int, ErrorInfo], float] = {}
 
@@ -196,7 +211,9 @@ class _Stalls:
         hopeless = {}
         for turn_id, position in positions.items():
             if (state := states.get(turn_id)) != "live":
-                cause = _CAUSES.get(state, failures.STORE_LOST_TURN)
+                cause = (
+                    failures.STORE_UNAVAILABLE if state == "overdue" else failures.STORE_LOST_TURN
+                )
                 stall = turn_id, position, cause
                 self._since[stall] = since = earlier.get(stall, now)
                 if now - since > self._patience[cause]:

@@ -10,19 +10,28 @@ from essessey_sync import stores
 from essessey_sync.core.process import PerProcess
 from essessey_sync.core.protocols import Sink
 from essessey_sync.errors import ConfigurationError, StoreUnavailable, TurnNotFound
-from essessey_sync.hub import failures, shutdown, startup
+from essessey_sync.hub import continuing, shutdown, starting, startup
 from essessey_sync.hub.debts import Handler
-from essessey_sync.hub.host import Host, Request
-from essessey_sync.hub.job import OnFinish, make_job
-from essessey_sync.hub.names import Name, Owner, is_turn_id, metadata_text, name_text, owner_text
-from essessey_sync.hub.runtime import Runtime
-from essessey_sync.hub.settings import Callback, Options, Settings, require_plain, require_positive
-from essessey_sync.hub.turn import NoTurn, Turn
+from essessey_sync.hub.host import Host
+from essessey_sync.hub.job import OnFinish, check_queueing, make_job
+from essessey_sync.hub.names import (
+    Name,
+    Owner,
+    is_turn_id,
+    metadata_text,
+    name_text,
+    owner_key,
+    owner_text,
+    stream_key,
+)
+from essessey_sync.hub.runtime import NewTurn, Runtime
+from essessey_sync.hub.settings import Callback, Options, Settings
+from essessey_sync.hub.turn import Turn, instead_of_a_new_turn
 from essessey_sync.hub.turn_log import TurnLog
-from essessey_sync.message.outbox import split_event_id
-from essessey_sync.message.publisher import Producer, mint_id
+from essessey_sync.hub.watch import Watch
+from essessey_sync.message.publisher import Producer, Publisher, mint_id
 from essessey_sync.stores import EventStore
-from essessey_sync.stores.turns import Duty, TurnRecord, TurnStore, key_for
+from essessey_sync.stores.turns import Duty, TurnRecord, TurnStore
 
 logger = logging.getLogger(__name__)
 
@@ -56,25 +65,19 @@ class Hub:
         Raises `TurnInProgress` if one is live, unless `replace` says to cancel that one.
         `enqueue(turn)` is called at once, or at the commit if there is a transaction.
         """
-        if enqueue is not None:
-            require_plain("enqueue", enqueue)
-        if claim_timeout is not None:
-            require_positive("claim_timeout", claim_timeout)
-        runtime, request = self._enter()
+        check_queueing(enqueue, claim_timeout)
+        runtime = self._enter()
         record = _new_record(runtime, owner, stream_id, message_id, model, metadata)
-        if (instead := _instead_of_a_new_turn(runtime, request, record, stream_id)) is not None:
+        if instead := instead_of_a_new_turn(runtime, record, any_stream=stream_id is None):
             return instead
-        # A script may be gone the moment after, but a server stays to take the next step.
-        in_steps = request is not None or enqueue is not None
-        timeout = claim_timeout or runtime.settings.claim_timeout
-        runtime.reserve(record, timeout, replace=replace, in_steps=in_steps)
-        turn = _started_by(request, Turn(runtime, record))
-        _queue(turn, enqueue)
+        turn = Turn(runtime, record)
+        hand_on = None if enqueue is None else partial(enqueue, turn)
+        starting.reserve(runtime, NewTurn(record, replaces=replace), hand_on, claim_timeout)
         return turn
 
     def start(
         self,
-        produce: Producer,
+        produce: Producer | None = None,
         *,
         owner: Owner,
         stream_id: Name | None = None,
@@ -86,33 +89,37 @@ class Hub:
         on_finish: OnFinish | None = None,
         max_duration: float | None = None,
     ) -> Turn:
-        """Create a turn, and run `produce(pub)` on a thread."""
-        job = make_job(produce, sinks, on_finish, max_duration)
-        runtime, request = self._enter()
+        """Create a turn, and run `produce(pub)` on a thread, or else the hub's `producer`."""
+        runtime = self._enter()
+        job = make_job(runtime.settings, produce, sinks, on_finish, max_duration)
         record = _new_record(runtime, owner, stream_id, message_id, model, metadata)
-        if (instead := _instead_of_a_new_turn(runtime, request, record, stream_id)) is not None:
+        if instead := instead_of_a_new_turn(runtime, record, any_stream=stream_id is None):
             return instead
-        runtime.create_claimed(record, job, replace=replace).start()
-        return _started_by(request, Turn(runtime, record))
+        starting.start(runtime, NewTurn(record, replaces=replace), job)
+        return Turn(runtime, record)
 
     def run(
         self,
         turn_id: str,
-        produce: Producer,
+        produce: Producer | None = None,
         *,
+        retry: bool = False,
         sinks: Iterable[Sink] = (),
         on_finish: OnFinish | None = None,
         max_duration: float | None = None,
     ) -> bool:
         """Produce a created turn on this thread, in any process, and raise what `produce` raises.
 
-        Returns whether it ran the producer. It does not if the turn is already claimed or over.
+        Returns whether it ran the producer. It does not if the turn is already claimed or over,
+        unless `retry` says to continue a message whose last turn has failed or was lost.
         """
-        job = make_job(produce, sinks, on_finish, max_duration)
+        runtime = self.runtime()
+        job = make_job(runtime.settings, produce, sinks, on_finish, max_duration)
         if not (isinstance(turn_id, str) and is_turn_id(turn_id)):
             raise ValueError("turn_id must be the `id` of a turn from hub.create().")
-        runtime = self.runtime()
         run = runtime.claim(turn_id, job)
+        if run is None and retry:
+            run = continuing.claim_for_retry(runtime, turn_id, job)
         if run is not None and run.produce_here():
             return True
         logger.warning("Turn %s was not run: %s.", turn_id, _why_not_run(runtime, turn_id))
@@ -127,9 +134,9 @@ class Hub:
 
     def find(self, stream_id: Name, *, owner: Owner, live: bool = False) -> Turn | None:
         """Return the stream's newest turn or None. `live` passes over one that has ended."""
-        key = key_for(owner_text(owner), name_text("stream_id", stream_id))
-        runtime, _ = self._enter()
-        runtime.keep_watch()
+        key = stream_key(owner, stream_id)
+        runtime = self._enter()
+        runtime.ensure_keeper()
         # A turn that runs here can be followed and stopped even if the store is down or lost it.
         try:
             record = runtime.store.newest(key) or runtime.local_record(key)
@@ -137,6 +144,28 @@ class Hub:
             if (record := runtime.local_record(key)) is None:
                 raise
         return None if record is None or (live and record.ending) else Turn(runtime, record)
+
+    def turns(self, *, owner: Owner, live: bool = False) -> list[Turn]:
+        """Return the newest turn of each of the owner's streams, newest first."""
+        runtime = self._enter()
+        runtime.ensure_keeper()
+        newest: dict[str, TurnRecord] = {}
+        for record in runtime.store.owned(owner_key(owner)):
+            newest.setdefault(record.stream_key, record)
+        return [Turn(runtime, each) for each in newest.values() if not (live and each.ending)]
+
+    def erase(self, *, owner: Owner, stream_id: Name | None = None) -> int:
+        """Stop and delete the owner's turns, or one stream's, everywhere. Returns how many."""
+        runtime = self._enter()
+        key = None if stream_id is None else stream_key(owner, stream_id)
+        erased = {record.id for record in runtime.store.erase(owner_key(owner), key)}
+        runtime.forget_erased(erased)
+        return len(erased)
+
+    def watch(self, *, owner: Owner, stream_id: Name | None = None) -> Watch:
+        """Return every live turn of the owner or of one stream, and each new one, as one source."""
+        key = None if stream_id is None else stream_key(owner, stream_id)
+        return Watch(self._enter(), owner_key(owner), key)
 
     def stats(self) -> dict[str, int]:
         """Return this process's counts, for a health page. It does not touch the store."""
@@ -150,13 +179,13 @@ class Hub:
 
     def wake(self) -> None:
         """Look after other processes' turns from now on, as the hub does from its first use."""
-        self.runtime().keep_watch()
+        self.runtime().ensure_keeper()
 
     def runtime(self) -> Runtime:
         """The hub's state in this process. It is for a framework's subclass to override."""
         return self._state.get()
 
-    def _enter(self) -> tuple[Runtime, Request | None]:
+    def _enter(self) -> Runtime:
         runtime = self.runtime()
         request = runtime.host.request()
         if request is not None and request.has_sibling_workers and not runtime.store.shared:
@@ -165,7 +194,7 @@ class Hub:
                 "or stop another's turn. Use a store such as sqlite:///turns.db or redis://."
             )
         shutdown.close_before_uvicorn_dies()
-        return runtime, request
+        return runtime
 
 
 def lazy_runtime(store: Store, settings: Settings, host: Host) -> PerProcess[Runtime]:
@@ -179,17 +208,19 @@ def lazy_runtime(store: Store, settings: Settings, host: Host) -> PerProcess[Run
         with host.context():
             callback(Turn(state.get(), record, log))
 
+    def produce(record: TurnRecord, pub: Publisher) -> object:
+        assert settings.producer is not None  # `make_job` has seen to it.
+        return settings.producer(pub, Turn(state.get(), record))
+
     def make() -> Runtime:
-        callbacks: dict[Duty, Callback | None] = {
-            "on_end": settings.on_end,
-            "on_lost": settings.on_lost,
-        }
-        handlers: dict[Duty, Handler] = {
-            duty: partial(call, callback)
-            for duty, callback in callbacks.items()
-            if callback is not None
-        }
-        runtime = Runtime(opened, settings, host, handlers, state.get)
+        handlers: dict[Duty, Handler] = {}
+        if settings.on_end is not None:
+            handlers["on_end"] = partial(call, settings.on_end)
+        if settings.on_lost is not None:
+            handlers["on_lost"] = partial(call, settings.on_lost)
+        if settings.producer is not None:
+            handlers["recover"] = lambda record, _: continuing.recover(state.get(), record)
+        runtime = Runtime(opened, settings, host, handlers, produce, state.get)
         shutdown.register(runtime)
         return runtime
 
@@ -205,12 +236,11 @@ def _new_record(
     model: str,
     metadata: Any,
 ) -> TurnRecord:
-    scope = owner_text(owner)
     stream = mint_id() if stream_id is None else name_text("stream_id", stream_id)
     return TurnRecord(
         id=mint_id(),
-        stream_key=key_for(scope, stream),
-        owner=scope,
+        stream_key=stream_key(owner, stream),
+        owner=owner_text(owner),
         stream_id=stream,
         message_id=mint_id("msg_") if message_id is None else name_text("message_id", message_id),
         model=name_text("model", str(model)),
@@ -218,56 +248,6 @@ def _new_record(
         metadata=metadata_text(metadata),
         has_on_end=runtime.settings.on_end is not None,
     )
-
-
-def _instead_of_a_new_turn(
-    runtime: Runtime, request: Request | None, wanted: TurnRecord, stream_id: Name | None
-) -> Turn | None:
-    """A HEAD starts no turn, and an EventSource that reconnects gets the one it was reading."""
-    if request is None:
-        return None
-    if request.method == "HEAD":
-        return NoTurn(runtime, wanted)
-    if request.method != "GET" or not request.last_event_id:
-        return None
-    turn_id, _ = split_event_id(request.last_event_id)
-    runtime.keep_watch()
-    record = runtime.store.lookup(turn_id) if is_turn_id(turn_id) else None
-    if (
-        record
-        and record.owner == wanted.owner
-        and (stream_id is None or record.stream_id == wanted.stream_id)
-    ):
-        return Turn(runtime, record)
-    return NoTurn(runtime, wanted)
-
-
-def _started_by(request: Request | None, turn: Turn) -> Turn:
-    if request is not None:
-        request.started.add(turn.id)
-    return turn
-
-
-def _queue(turn: Turn, enqueue: Callable[[Turn], object] | None) -> None:
-    """Hand a created turn on, at the commit if there is a transaction, or fail it at a rollback."""
-    runtime = turn.runtime
-
-    def hand_on() -> None:
-        if enqueue is not None:
-            with turn:
-                enqueue(turn)
-
-    def committed() -> None:
-        hand_on()
-        runtime.reservations.end_preparing(turn.id)
-
-    def rolled_back() -> None:
-        runtime.fail_unclaimed(turn.id, failures.ROLLED_BACK)
-
-    if not runtime.settings.eager and runtime.host.after_commit(committed, rolled_back):
-        runtime.reservations.begin_preparing(turn.id)
-    else:
-        hand_on()
 
 
 def _why_not_run(runtime: Runtime, turn_id: str) -> str:

@@ -2,22 +2,29 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from essessey_sync.core.threads import Service
 from essessey_sync.hub.debts import Debts
-from essessey_sync.hub.follower import Follower
 from essessey_sync.hub.health import Health
-from essessey_sync.hub.reservations import Reservations
 from essessey_sync.hub.settings import Settings
-from essessey_sync.stores.turns import Notices, TurnStore
+from essessey_sync.stores.turns import TurnStore
 
 logger = logging.getLogger(__name__)
 
-_NOTICE_SECONDS = 0.1
+_OFTEN_SECONDS = 0.1
 _MIN_PURGE_SECONDS, _MAX_PURGE_SECONDS = 0.5, 30.0
 _STEP_SECONDS = 0.05  # Lets other processes write between the steps of a long chore.
+
+
+class Chores(NamedTuple):
+    """What the rest of the hub wants done."""
+
+    is_active: Callable[[], bool]
+    while_active: Sequence[Callable[[], None]]  # Ten times a second.
+    each_second: Sequence[Callable[[], None]]
 
 
 @dataclass
@@ -28,7 +35,7 @@ class _Chore:
 
 
 class Keeper:
-    """Passes on the store's notices, reaps dead turns, tends debts and reservations, and tidies up.
+    """Reaps dead turns, tends their debts, tidies the store, and does the hub's other chores.
 
     Any use of the hub starts the thread, and it runs no user code. Once the process has no turns,
     it ends if the hub is closed, or if a store that no other process shares is empty.
@@ -40,10 +47,8 @@ class Keeper:
         settings: Settings,
         health: Health,
         debts: Debts,
-        reservations: Reservations,
-        follower: Follower,
         has_turns: Callable[[], bool],
-        on_notices: Callable[[Notices], None],
+        chores: Chores,
     ) -> None:
         self.service = Service("keeper", self._step, self._is_needed)
         self._store = store
@@ -51,14 +56,13 @@ class Keeper:
         self._health = health
         self._debts = debts
         self._has_turns = has_turns
-        self._on_notices = on_notices
+        self._is_active = chores.is_active
         self._is_closed = False
-        often = min(_NOTICE_SECONDS, settings.sweep_interval)
-        self._for_own_turns = [_Chore(reservations.tend, often), _Chore(self._read_notices, often)]
-        self._for_all_turns = [
+        often = min(_OFTEN_SECONDS, settings.sweep_interval)
+        self._while_active = [_Chore(chore, often) for chore in chores.while_active]
+        self._always = [
             _Chore(self._sweep, settings.sweep_interval),
-            _Chore(follower.let_go_of_old_looks, 1.0),
-            _Chore(store.compact, 1.0),
+            *(_Chore(chore, 1.0) for chore in (*chores.each_second, store.compact)),
             _Chore(store.purge, min(max(settings.ttl / 2, _MIN_PURGE_SECONDS), _MAX_PURGE_SECONDS)),
         ]
 
@@ -71,7 +75,7 @@ class Keeper:
         return self._has_turns() or not (self._is_closed or self._store.is_empty)
 
     def _step(self) -> float:
-        chores = (self._for_own_turns if self._has_turns() else []) + self._for_all_turns
+        chores = (self._while_active if self._is_active() else []) + self._always
         for chore in chores:
             if time.monotonic() >= chore.due:
                 has_more = self._attempt(chore.do)
@@ -85,9 +89,6 @@ class Keeper:
         except Exception as error:
             self._health.failed(error)
             return False
-
-    def _read_notices(self) -> None:
-        self._on_notices(self._store.notices())
 
     def _sweep(self) -> None:
         # After an outage, healthy producers need their time to renew.

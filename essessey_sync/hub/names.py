@@ -6,6 +6,7 @@ from uuid import UUID
 
 from essessey_sync.core.jsontext import encode
 from essessey_sync.errors import TooLong
+from essessey_sync.stores.turns import key_for
 
 
 class Anyone(enum.Enum):
@@ -35,6 +36,14 @@ def owner_text(owner: Owner) -> str | None:
             "Pass the user's or the session's id, or ANYONE for a public stream."
         )
     return None if owner is ANYONE else name_text("owner", owner)
+
+
+def owner_key(owner: Owner) -> str:
+    return key_for(owner_text(owner))
+
+
+def stream_key(owner: Owner, stream_id: Name) -> str:
+    return key_for(owner_text(owner), name_text("stream_id", stream_id))
 
 
 def name_text(what: str, name: object) -> str:

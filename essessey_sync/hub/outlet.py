@@ -20,7 +20,8 @@ class Outlet:
     def __init__(self, log: TurnLog, max_bytes: int) -> None:
         self.withheld: list[Event] | None = None  # Once it is a list, it takes the last events.
         self._log = log
-        self._max_bytes = self._room = max_bytes
+        self._max_bytes = max_bytes
+        self._room = max_bytes - sum(len(event.data) for event in log.events)
 
     def emit(self, event: Event) -> None:
         if self.withheld is not None:

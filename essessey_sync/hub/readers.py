@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections.abc import Callable, Collection
 
 from essessey_sync.errors import TooManyReaders
 from essessey_sync.hub.cursor import Cursor
@@ -35,20 +36,26 @@ class Readers:
 
     def release_followers(self) -> None:
         """Let go of those who follow another process's live turn and will reconnect."""
+        self._release(lambda cursor, log: cursor.resumable and not (log.local or log.ended))
+
+    def release_waiting(self) -> None:
+        """Let go of those who hold a thread while they wait for a turn that has not ended."""
+        self._release(lambda cursor, log: not (cursor.taken_over or log.ended))
+
+    def release_erased(self, logs: Collection[TurnLog]) -> None:
+        """Let go of those who have yet to read some of these logs' content."""
+        self._release(
+            lambda cursor, log: log in logs and cursor.position < len(log.events) - log.cut_short
+        )
+
+    def _release(self, is_chosen: Callable[[Cursor, TurnLog], bool]) -> None:
         logs = set()
         for cursor in self.all():
-            log = cursor.log
-            if cursor.resumable and log is not None and not (log.local or log.ended):
+            if (log := cursor.log) is not None and is_chosen(cursor, log):
                 cursor.close()
                 logs.add(log)
         for log in logs:
             log.notify()
-
-    def release_waiting(self) -> None:
-        """Let go of those who hold a thread while they wait for a turn that has not ended."""
-        for cursor in self.all():
-            if not cursor.taken_over and (log := cursor.log) is not None and not log.ended:
-                cursor.close()
 
     def _remove(self, cursor: Cursor, log: TurnLog) -> None:
         with self._lock:

@@ -19,8 +19,9 @@ class Replica:
         self.seal: Seal | None = None
         self.release = False
         self.paid = False
+        self.awaited = 0  # Someone waits until the store has this many events.
         # What the store has answered:
-        self.stored = 0
+        self.stored = len(log.events)  # A continuing turn is created with its opening.
         self.renewed_at = claimed_at
         self.is_sealed = False
         self.is_refused = False  # The store has given the turn another ending, or erased it.
@@ -35,6 +36,10 @@ class Replica:
     @property
     def backlog(self) -> int:
         return self.log.published - self.stored
+
+    @property
+    def is_urgent(self) -> bool:
+        return self.seal is not None or self.stored < self.awaited
 
     @property
     def has_ending_to_write(self) -> bool:

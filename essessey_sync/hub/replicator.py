@@ -2,19 +2,22 @@
 
 import logging
 import math
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Protocol
 
 from essessey_sync.core.event import Event
 from essessey_sync.core.threads import Service
+from essessey_sync.errors import StoreUnavailable
 from essessey_sync.hub import failures
 from essessey_sync.hub.health import Health
 from essessey_sync.hub.replica import Replica
 from essessey_sync.hub.settings import Settings
-from essessey_sync.stores.turns import PRODUCER_LOST, Batch, Refusal, Seal, TurnStore
+from essessey_sync.stores.turns import Batch, Refusal, Seal, TurnStore
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +44,7 @@ class _Entry(NamedTuple):
 
 
 class Replicator:
-    """Any thread may call the public methods, and none of them waits for the store.
+    """Any thread may call the public methods, and only the last three wait for the store.
 
     The store takes a batch only at its log's end, and otherwise says where that is. So after a
     lost reply, or a restart that lost some writes, we go on from there: no duplicate and no gap.
@@ -62,6 +65,7 @@ class Replicator:
         self._changed: deque[Replica] = deque()
         self._is_gathering = False  # A write is coming anyway, so an event need not wake us.
         self._next_renewal = 0.0
+        self._stepped = threading.Condition()  # Wakes those who wait for the store.
         # The thread's own:
         self._postponed: set[Replica] = set()
         self._postponed_until = 0.0
@@ -100,9 +104,46 @@ class Replicator:
         """From now on, let turns wait at most this long for a store that is out."""
         self._outage_limit = min(self._outage_limit, seconds)
 
+    def refuse(self, replica: Replica, ending: str) -> None:
+        """Give up a turn that the store has erased, or has reaped with this ending."""
+        replica.is_refused = True
+        if (entry := self._entries.get(replica)) is not None:
+            self.drop(replica)
+            entry.listener.on_reaped(failures.reaped_event(replica.record.id, ending))
+
     def drop(self, replica: Replica) -> None:
         if (entry := self._entries.pop(replica, None)) is not None:
             replica.log.unwatch(entry.on_event)
+
+    def is_erased(self, replica: Replica) -> bool:
+        """Ask the store, unless it is out. Its notice of that may still be on its way."""
+        with suppress(StoreUnavailable):
+            states = {} if self.is_failing else self._store.states([replica.record.id])
+            return states.get(replica.record.id) == "erased"
+        return False
+
+    def wait_until(self, replica: Replica, length: int, give_up: Callable[[], bool]) -> None:
+        """Wait until the store has this many events of the turn, unless it is out."""
+        replica.awaited = length
+        self._hurry(replica)
+        self._wait(replica, lambda: replica.stored >= length or self.is_failing or give_up())
+
+    def confirm_lease(
+        self, replica: Replica, in_outage_until: float, give_up: Callable[[], bool]
+    ) -> None:
+        """If the lease may have lapsed, wait to learn whether the turn was reaped."""
+
+        def is_known() -> bool:
+            now = time.monotonic()
+            is_fresh = now - replica.renewed_at < self._settings.lease_term
+            return is_fresh or (self.is_failing and now >= in_outage_until) or give_up()
+
+        self._wait(replica, is_known)
+
+    def _wait(self, replica: Replica, is_over: Callable[[], bool]) -> None:
+        with self._stepped:
+            while replica in self._entries and not is_over():
+                self._stepped.wait(_MAX_RETRY_SECONDS)
 
     def _on_event(self, replica: Replica) -> None:
         self._changed.append(replica)
@@ -124,6 +165,9 @@ class Replicator:
             self._health.failed(error)
             self._note_outage()
             return min(_MAX_RETRY_SECONDS, settings.sweep_interval / 4)
+        finally:
+            with self._stepped:
+                self._stepped.notify_all()
         if wrote and self.is_failing:
             logger.warning("The store takes writes again.")
         self._outage_began = math.inf
@@ -172,7 +216,7 @@ class Replicator:
         for replica in due:
             if (entry := self._entries.get(replica)) is None:
                 continue
-            if is_busy and replica.log.readers and replica.backlog and not replica.seal:
+            if is_busy and replica.log.readers and replica.backlog and not replica.is_urgent:
                 self._postponed.add(replica)
             else:
                 replica.log.watch(entry.on_event)
@@ -188,12 +232,9 @@ class Replicator:
             if refusal == "missing":
                 self._restore(replica)
                 return
-            replica.is_refused = True
-            self.drop(replica)
-            if refusal == "erased":
-                listener.on_reaped(failures.unstored_event(batch.turn_id, failures.ERASED))
-            else:
-                listener.on_reaped(failures.reaped_event(batch.turn_id, PRODUCER_LOST))
+            # A stop can have made the turn unrecoverable, so only the store knows its ending.
+            reaped = self._store.lookup(batch.turn_id) if replica.record.recoverable else None
+            self.refuse(replica, reaped.ending if reaped else refusal)
             return
         replica.outage = None
         if batch.renew:
@@ -208,7 +249,7 @@ class Replicator:
             listener.on_stored()
         if replica.backlog or replica.has_ending_to_write:
             self._changed.append(replica)
-            self._is_behind |= replica.seal is not None or replica.backlog > _LARGE_BACKLOG
+            self._is_behind |= replica.is_urgent or replica.backlog > _LARGE_BACKLOG
 
     def _restore(self, replica: Replica) -> None:
         """Put back a turn that the store has lost, unless it may have been reaped and expired."""

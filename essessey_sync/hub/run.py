@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from essessey_sync.core.event import Event
-from essessey_sync.core.threads import carried_variables, start_thread, wait_for
+from essessey_sync.core.threads import carried_variables, start_thread
 from essessey_sync.errors import TurnCancelled
 from essessey_sync.hub import failures
 from essessey_sync.hub.debts import Debts
@@ -22,19 +22,19 @@ from essessey_sync.hub.outlet import Outlet, SinkFeed
 from essessey_sync.hub.replica import Replica
 from essessey_sync.hub.replicator import Replicator
 from essessey_sync.hub.settings import Settings
+from essessey_sync.hub.tool_gate import ToolGate
 from essessey_sync.hub.turn_log import TurnLog
 from essessey_sync.message.parsed import ErrorInfo
 from essessey_sync.message.publisher import Publisher
 from essessey_sync.message.spawn import call_producer
 from essessey_sync.message.wire import Ending, public_error
-from essessey_sync.stores.turns import Chunk, Duty, Seal, pack_events
+from essessey_sync.stores.turns import Chunk, Duty, Seal, TurnRecord, pack_events
 
 logger = logging.getLogger(__name__)
 
 # After a stop, these three and the writes between them add up to less than five seconds.
 _STATE_SECONDS = {State.STOPPING: 0.5, State.TELLING: 1.0}
 _CALLBACK_SECONDS_AFTER_A_STOP = 2.5
-_CONFIRM_SECONDS = 5.0
 
 
 class Services(NamedTuple):
@@ -44,6 +44,7 @@ class Services(NamedTuple):
     host: Host
     replicator: Replicator
     debts: Debts
+    produce: Callable[[TurnRecord, Publisher], object]  # The hub's own producer.
     on_change: Callable[["Run"], None]  # It has ended, or one of its threads has left user code.
 
 
@@ -64,6 +65,7 @@ class Run:
         self._contexts = host.context(), host.context()
         self._outlet = Outlet(replica.log, settings.max_turn_bytes)
         self._sinks = SinkFeed(replica.log, job.sinks) if job.sinks else None
+        self._gate = ToolGate(replica, services.replicator)
         self._pub = Publisher(
             self._outlet,
             stream_id=record.stream_id,
@@ -72,7 +74,9 @@ class Run:
             context=host.context,
             epoch=record.id,
             lock=self._sinks,
+            opening=replica.log.events.copy(),
             on_ending=self._on_ending,
+            tool_guard=self._gate,
         )
         self._pub.eager = settings.eager
         self._pub.may_block = bool(job.sinks)
@@ -125,6 +129,22 @@ class Run:
         self._take(Input.STOP, Ending(error=error) if error else Ending("cancelled"))
         if hurry:
             self.hurry(_CALLBACK_SECONDS_AFTER_A_STOP)
+
+    def start_no_more_tools(self) -> None:
+        """The worker is stopping. If another process can take over, leave later tools to that."""
+        if self.replica.record.recoverable:
+            self._gate.close()
+            if self._gate.is_waited_at:
+                self.shut_down(at_once=True)
+
+    def shut_down(self, *, at_once: bool) -> None:
+        """Stop the turn. A recoverable one whose tools are running stops only if `at_once`."""
+        if not self.replica.record.recoverable:
+            self.stop(failures.SHUTDOWN, hurry=False)
+            return
+        self._gate.close()
+        if at_once or not self._gate.is_in_use:
+            self.stop(failures.HANDING_OVER, hurry=False)
 
     def hurry(self, seconds: float) -> None:
         """Let the turn wait at most this much longer for its callbacks."""
@@ -207,6 +227,7 @@ class Run:
             self.replica.log.call_at_first_read(None)
             if self._state is not State.RUNNING:
                 self._deadline = self._deadline_from_now()
+                self._gate.stop()
                 if self._sinks is not None:
                     self._sinks.close()
             for action in actions:
@@ -290,14 +311,16 @@ class Run:
                     if self._sinks is not None:
                         self._sinks.open()
                     pub.raise_if_cancelled()
-                    call_producer(self._job.produce, pub)
+                    own = partial(self._services.produce, self.replica.record)
+                    call_producer(self._job.produce or own, pub)
             finally:
                 self._leave_user_code("producer")
             pub.finish()
+        except TurnCancelled:
+            pub.cancel(self._ending.error)  # The gate may know of a stop before the publisher.
         except BaseException as failure:
             pub.fail(failure)
-            if not isinstance(failure, TurnCancelled):
-                raise
+            raise
 
     def _on_ending(self, ending: Ending) -> None:
         """The publisher calls this on whichever thread ended it, which may serve other turns."""
@@ -361,17 +384,9 @@ class Run:
         """Return how the turn ends after `on_finish`."""
         ending, replica, services = self._ending, self.replica, self._services
         # A process that was frozen must first learn whether `on_lost` has the turn by now.
-        wait_for(
-            lambda: (
-                time.monotonic() - replica.renewed_at < services.settings.lease_term
-                or replica.is_refused
-                or replica.outage
-                or services.replicator.is_failing
-            ),
-            time.monotonic() + _CONFIRM_SECONDS,
-        )
+        services.replicator.confirm_lease(replica, 0, lambda: self.has_ended)
         try:
-            if not replica.is_refused:
+            if not (replica.is_refused or services.replicator.is_erased(replica)):
                 with context:
                     on_finish(self._pub.preview(ending))
         except BaseException as failure:
@@ -391,8 +406,12 @@ class Run:
             debts["on_end"] = settings.lease_term
         elif replica.record.has_on_end:  # The hub that created the turn will call it.
             debts["on_end"] = 0
-        last = Chunk(replica.log.published + len(events), pack_events(events), _status_of(ending))
-        seal = Seal(last, max(time.time(), replica.record.started_at), settings.ttl, debts)
+        last = Chunk(replica.log.published + len(events), pack_events(events), _name_of(ending))
+        if last.ending == failures.HANDED_OVER:
+            debts["recover"] = 0
+        is_paused = last.ending == "completed" and self._pub.has_pending
+        keep = max(settings.pause_ttl, settings.ttl) if is_paused else settings.ttl
+        seal = Seal(last, max(time.time(), replica.record.started_at), keep, debts)
         self._services.replicator.seal(replica, seal, release=settings.on_end is None)
 
     def _call_on_end(self) -> None:
@@ -454,7 +473,7 @@ _STEPS: dict[Action, Callable[[Run], None]] = {
 }
 
 
-def _status_of(ending: Ending) -> str:
+def _name_of(ending: Ending) -> str:
     if ending.error is not None:
-        return "failed"
+        return failures.HANDED_OVER if ending.error.recovering else "failed"
     return "cancelled" if ending.stop_reason == "cancelled" else "completed"

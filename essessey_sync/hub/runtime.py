@@ -3,18 +3,29 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
+from essessey_sync.core.event import Event
 from essessey_sync.core.threads import wait_for
-from essessey_sync.errors import HubClosed, StoreUnavailable, TooManyTurns, TurnInProgress
+from essessey_sync.errors import (
+    HubClosed,
+    StoreUnavailable,
+    TooManyOwnerTurns,
+    TooManyTurns,
+    TurnInProgress,
+    TurnSuperseded,
+)
 from essessey_sync.hub import failures
+from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.debts import Debts, Handler
 from essessey_sync.hub.follower import Follower
 from essessey_sync.hub.health import Health
 from essessey_sync.hub.host import Host
 from essessey_sync.hub.job import Job
-from essessey_sync.hub.keeper import Keeper
+from essessey_sync.hub.keeper import Chores, Keeper
+from essessey_sync.hub.merging import Watches
 from essessey_sync.hub.readers import Readers
 from essessey_sync.hub.replica import Replica
 from essessey_sync.hub.replicator import Replicator
@@ -23,8 +34,8 @@ from essessey_sync.hub.run import Run, Services
 from essessey_sync.hub.settings import Settings
 from essessey_sync.hub.timers import timer_service
 from essessey_sync.message.parsed import ErrorInfo
-from essessey_sync.message.publisher import mint_id
-from essessey_sync.stores.turns import Duty, Notices, TurnRecord, TurnStore
+from essessey_sync.message.publisher import Publisher, mint_id
+from essessey_sync.stores.turns import Chunk, Duty, TurnRecord, TurnStore, pack_events
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +48,13 @@ _LEAST_SECONDS_A_SAVE = 0.05  # Saves may queue for a few connections, so their 
 _OUTAGE_SECONDS = 1.0
 
 
+class NewTurn(NamedTuple):
+    record: TurnRecord
+    opening: Sequence[Event] = ()  # Of a turn that continues a message.
+    replaces: bool = False  # Cancel the live turn that is in its way.
+    is_limited: bool = True  # By `max_turns_per_owner`.
+
+
 class Runtime:
     """Creates, claims and stops turns. Its parts start their threads when they are needed."""
 
@@ -46,6 +64,7 @@ class Runtime:
         settings: Settings,
         host: Host,
         handlers: Mapping[Duty, Handler],
+        produce: Callable[[TurnRecord, Publisher], object],
         in_this_process: Callable[[], "Runtime"],
     ) -> None:
         self.store = store
@@ -56,21 +75,21 @@ class Runtime:
         health = Health(settings.lease)
         self.follower = Follower(store, settings, health)
         self.readers = Readers(settings)
+        self.watches = Watches(store, self.follower, self.readers)
         self.reservations = Reservations(store, settings, self._end_unclaimed)
         self._debts = Debts(store, settings, handlers, lambda: self._keeper.service.wake())
         self._replicator = Replicator(store, settings, health, self._has_runs)
         self._timers = timer_service(self.runs, self._has_runs)
-        self._keeper: Keeper = Keeper(
-            store,
-            settings,
-            health,
-            self._debts,
-            self.reservations,
-            self.follower,
-            self._has_turns,
-            self._act_on,
+        chores = Chores(
+            lambda: self._has_turns() or self.follower.holds_logs,
+            [self.reservations.tend, self._act_on_notices, self.watches.look_for_new_turns],
+            [self.follower.let_go_of_old_looks, self.watches.close_finished],
         )
-        self._services = Services(settings, host, self._replicator, self._debts, self._on_change)
+        self._keeper: Keeper = Keeper(store, settings, health, self._debts, self._has_turns, chores)
+        self._services = Services(
+            settings, host, self._replicator, self._debts, produce, self._on_change
+        )
+        self._erased: set[str] = set()  # The notices that the keeper has acted on.
         self._lock = threading.Lock()  # Guards the four below.
         self._starting = 0
         self._closed = False
@@ -98,9 +117,15 @@ class Runtime:
             ),
         }
 
-    def keep_watch(self) -> None:
+    def ensure_keeper(self) -> None:
         """Have this process reap dead turns and pay their debts from now on."""
         self._keeper.service.ensure_running()
+
+    def open_watch(self, owner_key: str, stream_key: str | None, after: str | None) -> Cursor:
+        cursor = self.watches.open(owner_key, stream_key, after)
+        self.ensure_keeper()
+        self._keeper.service.wake()
+        return cursor
 
     def local_record(self, stream_key: str) -> TurnRecord | None:
         """Return the stream's turn if it runs here, without asking the store."""
@@ -109,21 +134,23 @@ class Runtime:
 
     # Starting
 
-    def reserve(
-        self, record: TurnRecord, claim_timeout: float, *, replace: bool, in_steps: bool
-    ) -> None:
+    def reserve(self, new: NewTurn, claim_timeout: float, *, in_steps: bool) -> None:
         """Create a turn for someone to claim. `in_steps` leaves it to `Reservations` at first."""
         lease = min(claim_timeout, self.settings.lease_term) if in_steps else claim_timeout
         with self._admission(limited=False, runs_here=False):
-            self._create(record, "", lease, replace)
+            self._create(new, "", lease)
             if lease < claim_timeout:
-                self.reservations.add(record.id, claim_timeout)
+                self.reservations.add(new.record.id, claim_timeout)
 
-    def create_claimed(self, record: TurnRecord, job: Job, *, replace: bool) -> Run:
-        with self._admission(limited=True):
-            holder = mint_id()
-            asked_at = self._create(record, holder, self.settings.lease_term, replace)
-            return self._begin(record, holder, asked_at, job)
+    def create_claimed(self, new: NewTurn, job: Job, *, limited: bool = True) -> Run:
+        with self._admission(limited=limited):
+            return self._create_claimed(new, job)
+
+    def create_cancelled(self, new: NewTurn) -> None:
+        with self._admission(limited=False, when_closed=True):
+            run = self._create_claimed(new._replace(is_limited=False), _NO_JOB)
+        run.stop()
+        _wait_for_end(run)
 
     def claim_or_fail(self, turn_id: str, job: Job) -> Run | None:
         """Claim a turn for a view. If that is refused, the stream is freed for the retry."""
@@ -145,20 +172,34 @@ class Runtime:
         with self._admission(limited=False):
             return self._claim(turn_id, mint_id(), job)
 
-    def _create(self, record: TurnRecord, holder: str, lease: float, replace: bool) -> float:
+    def _create_claimed(self, new: NewTurn, job: Job) -> Run:
+        record = new.record._replace(recoverable=self._is_recoverable(new.record, job))
+        holder = mint_id()
+        asked_at = self._create(new._replace(record=record), holder, self.settings.lease_term)
+        return self._begin(record, new.opening, holder, asked_at, job)
+
+    def _create(self, new: NewTurn, holder: str, lease: float) -> float:
         """Returns a time at which the lease had not begun yet."""
-        settings = self.settings
+        record, settings = new.record, self.settings
+        opening = Chunk(len(new.opening), pack_events(new.opening)) if new.opening else None
+        limit = settings.max_turns_per_owner if new.is_limited else None
         patience = time.monotonic() + max(settings.lease, _CANCEL_WAIT_SECONDS)
         try:
             while True:
                 asked_at = time.monotonic()
-                live = self.store.create(record, holder, lease, settings.ttl)
-                if not isinstance(live, TurnRecord):
+                obstacle = self.store.create(
+                    record, holder, lease, settings.ttl, opening=opening, owner_limit=limit
+                )
+                if obstacle is None:
                     return asked_at
-                if asked_at > patience or not (replace or live.overdue):
+                if obstacle == "over_limit":
+                    raise TooManyOwnerTurns(f"This owner already has {limit} live turns.")
+                if isinstance(obstacle, str):
+                    raise TurnSuperseded("The turn is no longer the newest of its stream.")
+                if asked_at > patience or not (new.replaces or obstacle.overdue):
                     raise TurnInProgress("This stream already has a live turn.")
-                if replace:
-                    self.cancel(live.id)
+                if new.replaces:
+                    self.cancel(obstacle.id)
                 else:  # Its producer is gone, and it will soon be reaped.
                     time.sleep(settings.sweep_interval / 4)
         except StoreUnavailable as outage:  # Only the reply may have been lost.
@@ -167,13 +208,25 @@ class Runtime:
             raise
 
     def _claim(self, turn_id: str, holder: str, job: Job) -> Run | None:
+        found = self.store.lookup(turn_id) if job.produce is None else None
+        recoverable = found is not None and self._is_recoverable(found, job)
         asked_at = time.monotonic()
-        record = self.store.claim(turn_id, holder, self.settings.lease_term)
+        record = self.store.claim(
+            turn_id, holder, self.settings.lease_term, recoverable=recoverable
+        )
         self.reservations.discard(turn_id)
-        return record and self._begin(record, holder, asked_at, job)
+        if record is None:
+            return None
+        opening = self.follower.load(turn_id).events if record.previous else ()
+        return self._begin(record, opening, holder, asked_at, job)
 
-    def _begin(self, record: TurnRecord, holder: str, claimed_at: float, job: Job) -> Run:
-        replica = Replica(record, holder, self.follower.adopt(record.id), claimed_at)
+    def _is_recoverable(self, record: TurnRecord, job: Job) -> bool:
+        return job.produce is None and record.recoveries < self.settings.max_recoveries
+
+    def _begin(
+        self, record: TurnRecord, opening: Sequence[Event], holder: str, claimed_at: float, job: Job
+    ) -> Run:
+        replica = Replica(record, holder, self.follower.adopt(record.id, opening), claimed_at)
         run = self.runs[record.id] = Run(replica, job, self._services)
         run.begin()
         return run
@@ -192,7 +245,7 @@ class Runtime:
             self._starting += 1
         try:
             # First, so that the store never has a turn for which there are no threads.
-            self.keep_watch()
+            self.ensure_keeper()
             if runs_here:
                 self._replicator.service.ensure_running()
                 self._timers.ensure_running()
@@ -222,9 +275,11 @@ class Runtime:
         """Stop a turn wherever it runs, and wait briefly for its end."""
         if (run := self.runs.get(turn_id)) is not None:
             run.stop()
+            if run.replica.record.recoverable:  # Or it would be, if this process died just now.
+                with suppress(StoreUnavailable):
+                    self.store.request_cancel(turn_id)
         if run := run or self._end_unclaimed(turn_id, None, mint_id()):
-            run.lend_thread()
-            run.wait(_CANCEL_WAIT_SECONDS)
+            _wait_for_end(run)
             return
         self.store.request_cancel(turn_id)
         wait_for(
@@ -241,8 +296,16 @@ class Runtime:
             self.reservations.abandon(turn_id, error, holder)
             return
         if run is not None:
-            run.lend_thread()
-            run.wait(_CANCEL_WAIT_SECONDS)
+            _wait_for_end(run)
+
+    def forget_erased(self, turn_ids: Collection[str]) -> None:
+        """Stop turns that the store has erased, end their readers and let go of their text."""
+        logs = self.follower.erase(turn_ids)
+        logs += self.watches.close(lambda merger: any(map(merger.has, turn_ids)))
+        self.readers.release_erased(set(logs))
+        for replica in self._replicator.replicas:
+            if replica.record.id in turn_ids:
+                self._replicator.refuse(replica, "erased")
 
     def _end_unclaimed(self, turn_id: str, error: ErrorInfo | None, holder: str) -> Run | None:
         with self._admission(limited=False, when_closed=True):
@@ -257,15 +320,18 @@ class Runtime:
         return bool(self._starting or self.runs)
 
     def _has_turns(self) -> bool:
-        return self._has_runs() or self.owes_the_store
+        return self._has_runs() or self.owes_the_store or bool(self.watches)
 
-    def _act_on(self, notices: Notices) -> None:
+    def _act_on_notices(self) -> None:
+        notices = self.store.notices()
         for turn_id in notices.cancelled:
             if (run := self.runs.get(turn_id)) is not None:
                 run.stop()
-        # The store's clock has jumped, or it has lost our renewals, or it will refuse the next.
-        if any(turn_id in self.runs for turn_id in notices.suspect + notices.erased):
-            self._replicator.renew_now()
+        if any(turn_id in self.runs for turn_id in notices.suspect):
+            self._replicator.renew_now()  # The store's clock has jumped, or it lost our renewals.
+        if erased := set(notices.erased) - self._erased:
+            self.forget_erased(erased)
+        self._erased = set(notices.erased)
 
     def _on_change(self, run: Run) -> None:
         if not run.has_ended:
@@ -286,6 +352,10 @@ class Runtime:
         """Leave to other processes what they can do as well. Safe to repeat."""
         self._debts.stop_taking()
         self.readers.release_followers()
+
+    def start_no_more_tools(self) -> None:
+        for run in self.runs.copy().values():
+            run.start_no_more_tools()
 
     def seconds_to_close(self) -> float:
         """Estimate how long it takes to end the turns that run here, and to save them."""
@@ -314,19 +384,25 @@ class Runtime:
         self.reservations.hand_over()
         wait_for(lambda: not self.owes_the_store, deadline)
         self._give_up_on_the_store()
+        self.watches.close(lambda merger: True)
         for join in (self._replicator.service.join, self._timers.join, self._keeper.close):
             join(max(0.1, deadline - time.monotonic()))
         self.store.close()
 
     def _end_runs(self, deadline: float, last_steps: float) -> None:
         runs = list(self.runs.copy().values())
-        for run in runs:
-            run.stop(failures.SHUTDOWN, hurry=False)
         self._replicator.limit_outage(min(_OUTAGE_SECONDS, last_steps))
+
+        def is_over() -> bool:
+            for run in runs:
+                run.shut_down(at_once=False)
+            for run in runs:
+                run.lend_thread()  # Some Pythons start no thread as they exit.
+            return not self.is_busy
+
+        wait_for(is_over, deadline - last_steps)
         for run in runs:
-            run.lend_thread()  # Some Pythons start no thread as they exit.
-        wait_for(lambda: not self.is_busy, deadline - last_steps)
-        for run in runs:
+            run.shut_down(at_once=True)
             run.hurry(0)  # The store must get the endings, and what they are still owed.
         wait_for(lambda: not self.is_busy, deadline)
 
@@ -340,3 +416,8 @@ class Runtime:
             self._replicator.drop(replica)
         self.reservations.clear()
         self._debts.clear()
+
+
+def _wait_for_end(run: Run) -> None:
+    run.lend_thread()
+    run.wait(_CANCEL_WAIT_SECONDS)

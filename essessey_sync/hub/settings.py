@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
-from inspect import iscoroutinefunction
+from inspect import iscoroutinefunction, isgeneratorfunction
 from typing import Any, TypedDict
 
 import msgspec
@@ -14,13 +14,15 @@ from essessey_sync.errors import ConfigurationError
 Callback = Callable[[Any], object]
 """Takes a `Turn`."""
 
-CALLBACKS = "on_end", "on_lost"
+CALLBACKS = "producer", "on_end", "on_lost"
+_MAY_BE_OFF = ("shutdown_grace", 0), ("max_recoveries", 0), ("max_turns_per_owner", None)
 
 
 class Options(TypedDict, total=False):
     """The keywords of a hub's constructor. `Settings` has their defaults."""
 
     ttl: float
+    pause_ttl: float
     lease: float
     claim_timeout: float
     max_duration: float
@@ -29,9 +31,12 @@ class Options(TypedDict, total=False):
     heartbeat: float
     stall_timeout: float
     max_turns: int
+    max_turns_per_owner: int | None
+    max_recoveries: int
     max_readers: int
     max_turn_bytes: int
     eager: bool
+    producer: Callable[[Any, Any], object] | None
     on_end: Callback | None
     on_lost: Callback | None
 
@@ -41,6 +46,7 @@ class Settings:
     """Times are in seconds, and counts are per process. docs/api.md explains each."""
 
     ttl: float = 3600
+    pause_ttl: float = 7 * 24 * 3600
     lease: float = 15
     claim_timeout: float = 300
     max_duration: float = 3600
@@ -49,9 +55,12 @@ class Settings:
     heartbeat: float = 15
     stall_timeout: float = 30
     max_turns: int = 1000
+    max_turns_per_owner: int | None = None
+    max_recoveries: int = 3
     max_readers: int = 20_000
     max_turn_bytes: int = 64 * 1024 * 1024
     eager: bool = False
+    producer: Callable[[Any, Any], object] | None = None
     on_end: Callback | None = None
     on_lost: Callback | None = None
 
@@ -70,7 +79,7 @@ class Settings:
             elif name == "eager":
                 if value not in (True, False):
                     raise ConfigurationError(f"eager must be True or False, not {value!r}.")
-            elif (name, value) != ("shutdown_grace", 0):
+            elif (name, value) not in _MAY_BE_OFF:
                 require_positive(name, value)
         return cls(**options)
 
@@ -96,8 +105,10 @@ def _from_text(value: object) -> object:
 
 
 def require_plain(name: str, value: object) -> None:
-    if not callable(value) or iscoroutinefunction(value):
-        raise ConfigurationError(f"{name} must be a plain function, and not an async one.")
+    if not callable(value) or iscoroutinefunction(value) or isgeneratorfunction(value):
+        raise ConfigurationError(
+            f"{name} must be a plain function, and not an async one or a generator."
+        )
 
 
 def require_positive(name: str, value: object) -> None:

@@ -17,6 +17,7 @@ from essessey_sync.message.spawn import running_publishers
 
 _LEAST_SECONDS_TO_CLOSE = 10.0  # Where nobody has set a limit.
 _LAST_BYTES_SECONDS = 0.5
+_TOOL_SECONDS = 5.0  # With less time left than this, a new tool would risk being cut off.
 
 # Not a WeakSet, which one thread cannot list while another adds to it.
 _runtimes: PerProcess[set[weakref.ref[Runtime]]] = PerProcess(set)
@@ -51,7 +52,11 @@ def drain(
         if not (has_requests() or has_streams() or any(each.is_busy for each in runtimes)):
             return True
         needed = max((each.seconds_to_close() for each in runtimes), default=1.0)
-        return deadline - time.monotonic() < min(needed, seconds / 2)
+        spare = deadline - time.monotonic() - min(needed, seconds / 2)
+        if spare < min(_TOOL_SECONDS, seconds / 4):
+            for runtime in runtimes:
+                runtime.start_no_more_tools()
+        return spare < 0
 
     wait_for(is_over, deadline)
     end_all(deadline - time.monotonic(), has_streams)

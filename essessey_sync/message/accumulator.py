@@ -26,13 +26,14 @@ from essessey_sync.message.changes import (
     BlocksRetracted,
     BlockStarted,
     BlockStopped,
+    CallsMarked,
     Change,
     ContentAdded,
     EventPublished,
     TurnEnded,
     TurnStarted,
 )
-from essessey_sync.message.parsed import AppEvent, ErrorInfo, ParsedStream, Status, Usage
+from essessey_sync.message.parsed import AppEvent, CallState, ErrorInfo, ParsedStream, Status, Usage
 from essessey_sync.message.wire import BLOCK_DELTA
 
 logger = logging.getLogger(__name__)
@@ -62,6 +63,8 @@ class Accumulator:
         self.blocks: dict[int, BlockState] = {}
         self.open_blocks: dict[int, BlockState] = {}
         self.retracted: set[int] = set()
+        self.call_states: dict[str, CallState] = {}  # By id, until the call's result is whole.
+        self.carried: payloads.Carried | None = None  # If the turn continues a message.
         self._intact: list[BlockState] = []  # Started since the last skip that cost a fragment.
         self._events: dict[tuple[str, str] | int, AppEvent] = {}  # By name and key, or position.
         self._round: list[BlockState] = []  # Since the last boundary that the producer marked.
@@ -126,11 +129,16 @@ class Accumulator:
             blocks=blocks,
             events=list(self._events.values()) if indexes is None else [],
             skipped=self.skipped,
+            call_states=self._states_of(states),
             raw_arguments=[state.arguments for state in states if state.type == "tool_use"],
             runnable_blocks=self._runnable(states, blocks),
             unfinished_blocks=[at for at, state in enumerate(states) if not state.closed],
             round_starts=[at for at, state in enumerate(states) if at and state.starts_round],
         )
+
+    def _states_of(self, blocks: list[BlockState]) -> dict[str, CallState]:
+        ids = (b.start["id"] for b in blocks if b.type == "tool_use") if self.call_states else ()
+        return {id: self.call_states[id] for id in ids if id in self.call_states}
 
     def _runnable(self, states: list[BlockState], blocks: list[dict[str, Any]]) -> list[int]:
         if self.status not in ("streaming", "completed") or not self.started:
@@ -144,9 +152,11 @@ class Accumulator:
                 and state.closed
                 and not state.damaged
                 and isinstance(block["input"], dict)
-                and (state.round_stop or self.stop_reason) == "tool_use"
             ):
-                waiting[block["id"]] = position
+                marked = self.call_states.get(block["id"])
+                is_asked_for = (state.round_stop or self.stop_reason) == "tool_use"
+                if marked == "approved" or (marked is None and is_asked_for):
+                    waiting[block["id"]] = position
         return sorted(waiting.values())
 
     def _apply(self, event: Event) -> Sequence[Change]:
@@ -161,6 +171,11 @@ class Accumulator:
             case wire.BLOCK_RETRACT:
                 retraction = msgspec.json.decode(event.data, type=payloads.BlockRetract)
                 return self._retract(retraction.indexes)
+            case wire.BLOCK_STATUS:
+                status = msgspec.json.decode(event.data, type=payloads.BlockStatus)
+                self.call_states |= status.calls
+                self._revise_usage(status.usage)
+                return (CallsMarked(status.calls),)
             case wire.MESSAGE_START:
                 start = msgspec.json.decode(event.data, type=payloads.MessageStart)
                 return self._start(start.message)
@@ -205,6 +220,7 @@ class Accumulator:
                 self.truncate(ErrorInfo(InvalidStreamEvent.code, "Another turn began."))
             raise InvalidStreamEvent("A message_start came when the turn had already begun.")
         self.started = True
+        self.carried = message.carried
         self.stop_reason = message.stop_reason or self.stop_reason
         self.message_id = message.id or ""
         self.stream_id = message.stream_id or ""
@@ -239,6 +255,8 @@ class Accumulator:
             raise InvalidStreamEvent(f"A stop came for block {index}, which is not open.")
         block = self.open_blocks.pop(index)
         block.closed = True
+        if block.type == "tool_result":
+            self.call_states.pop(block.start["tool_use_id"], None)
         return BlockStopped(block)
 
     def _retract(self, indexes: set[int]) -> Sequence[Change]:
@@ -248,6 +266,8 @@ class Accumulator:
             block.closed = True
             self.open_blocks.pop(block.index, None)
             self.retracted.add(block.index)
+            if block.type == "tool_use":
+                self.call_states.pop(block.start["id"], None)
         return (BlocksRetracted(blocks),) if blocks else ()
 
     def _join_midway(self, payload: payloads.BlockDelta, event: Event) -> Sequence[Change]:
@@ -283,7 +303,8 @@ class Accumulator:
         error = error if isinstance(error, dict) else {"message": error}
         self.status = "failed"
         self.stop_reason = self.stop_sequence = None
-        self.error = ErrorInfo(str(error.get("type") or "error"), str(error.get("message") or ""))
+        kind, text = str(error.get("type") or "error"), str(error.get("message") or "")
+        self.error = ErrorInfo(kind, text, recovering=error.get("recovering") is True)
         self._revise_usage(payload.get("usage"))
 
     def _revise_usage(self, counts: object) -> None:

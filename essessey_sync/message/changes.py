@@ -8,7 +8,7 @@ events go on changing.
 from msgspec import Struct
 
 from essessey_sync.message.block_state import BlockState
-from essessey_sync.message.parsed import AppEvent
+from essessey_sync.message.parsed import AppEvent, CallState
 
 
 class TurnStarted(Struct, frozen=True):
@@ -38,6 +38,12 @@ class BlocksRetracted(Struct, frozen=True):
     blocks: tuple[BlockState, ...]
 
 
+class CallsMarked(Struct, frozen=True):
+    """These calls, by id, are about to run, are approved, or wait for the client."""
+
+    states: dict[str, CallState]
+
+
 class EventPublished(Struct, frozen=True):
     """An event of the application's. One with a key replaces the last of that name and key."""
 
@@ -54,6 +60,7 @@ Change = (
     | ContentAdded
     | BlockStopped
     | BlocksRetracted
+    | CallsMarked
     | EventPublished
     | TurnEnded
 )

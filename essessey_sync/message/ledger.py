@@ -4,8 +4,8 @@ A round is one answer of the model. The rules for taking one back:
 
 - Its blocks are those that start between its beginning and its end. Where no beginning is marked,
   it begins at the end of the round before.
-- A result settles its call and every block of the round so far. They are never retracted, because
-  the tool has run and the model must know it.
+- A call that has a result or a state settles every block of its round so far. They are never
+  retracted, because the tool may have run and the model must know it.
 - A failed round waits to be retracted. Blocks that the producer adds meanwhile are not part of it.
 """
 
@@ -48,7 +48,8 @@ class Ledger:
 
     def add(self, index: int, start: ContentBlock) -> None:
         if start["type"] == "tool_result":
-            self._settle(start["tool_use_id"])
+            self.answered[start["tool_use_id"]] = True
+            self.settle(start["tool_use_id"])
             return
         self._unmarked = None
         self._under_way.add(index)
@@ -100,8 +101,13 @@ class Ledger:
         waiting = not all(self.answered.get(id, True) for id in self._calls_this_round)
         return Ending("tool_use" if waiting else "end_turn")
 
-    def _settle(self, id: str) -> None:
-        self.answered[id] = True
+    def carry_over(self, last_round: str | None) -> None:
+        """The blocks so far are an earlier turn's, so they stay, and the next starts a round."""
+        self._retractable.clear()
+        self._under_way = set()
+        self._unmarked = last_round
+
+    def settle(self, id: str) -> None:
         call = self._call_indexes[id]
         self._retractable.pop(call, None)
         for indexes in (self._under_way, self._finished, self._failed):

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 from essessey_sync.core.event import Event
@@ -71,6 +72,12 @@ class Outbox:
     def record(self, name: str, data: bytes) -> None:
         """Emit an event and add it to the message."""
         self.message.feed(self.send(name, data))
+
+    def restore(self, events: Sequence[Event]) -> None:
+        """Go on from events that the sink already has."""
+        for event in events:
+            self.message.feed(event)
+        self._sent += len(events)
 
     def require_live(self) -> None:
         if self.cancelled:

@@ -10,6 +10,8 @@ from essessey_sync.errors import UnsupportedFormat
 
 Status = Literal["streaming", "completed", "cancelled", "failed", "truncated"]
 ContentBlock = dict[str, Any]
+CallState = Literal["approval", "result", "approved", "running"]
+"""Of a call with no result. In the first two it waits for that from the client."""
 
 FORMAT_VERSION = 1
 # Far above the limit on what enters a turn, because the first release saved without one.
@@ -36,11 +38,12 @@ class Usage(Struct, frozen=True):
         return any(msgspec.structs.astuple(self))
 
 
-class ErrorInfo(Struct, frozen=True):
-    """Why a turn failed or was cut off."""
+class ErrorInfo(Struct, frozen=True, omit_defaults=True):
+    """Why a turn failed or was cut off. If `recovering`, another turn will continue the message."""
 
     type: str
     message: str
+    recovering: bool = False
 
 
 class ToolCall(Struct, frozen=True):
@@ -50,6 +53,13 @@ class ToolCall(Struct, frozen=True):
     name: str
     arguments: str
     input: Any
+
+
+class Pending(Struct, frozen=True):
+    """A call that waits for the client's approval, or for the client to give its result."""
+
+    call: ToolCall
+    kind: Literal["approval", "result"]
 
 
 class Execution(Struct, frozen=True):
@@ -91,6 +101,8 @@ class ParsedStream(Struct, frozen=True, kw_only=True):
     events: list[AppEvent] = []
     skipped: int = 0
 
+    call_states: dict[str, CallState] = {}  # By id, for calls that have no result.
+
     # What the blocks alone do not say. Every int is a position in `blocks`.
     raw_arguments: list[str] = []  # One for each `tool_use` block.
     runnable_blocks: list[int] = []
@@ -114,6 +126,14 @@ class ParsedStream(Struct, frozen=True, kw_only=True):
         """The calls that are whole, valid, unanswered and from a round that ended in `tool_use`."""
         calls = self._calls_by_position()
         return [calls[position] for position in self.runnable_blocks]
+
+    @property
+    def pending(self) -> list[Pending]:
+        """The calls for which `turn.proceed` needs an answer. A stop or a failure has none."""
+        if self.status not in ("streaming", "completed") or not self.call_states:
+            return []
+        states = ((call, self.call_states.get(call.id)) for call in self.tool_calls)
+        return [Pending(call, state) for call, state in states if state in ("approval", "result")]
 
     @property
     def executions(self) -> list[Execution]:
@@ -141,7 +161,10 @@ class ParsedStream(Struct, frozen=True, kw_only=True):
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain, versioned JSON to store."""
-        return {"version": FORMAT_VERSION, **msgspec.to_builtins(self)}
+        saved = {"version": FORMAT_VERSION, **msgspec.to_builtins(self)}
+        if not self.call_states:
+            del saved["call_states"]
+        return saved
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> Self:

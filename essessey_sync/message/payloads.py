@@ -4,6 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from essessey_sync.message.parsed import CallState
+
 
 class Content(Struct, gc=False):
     type: str
@@ -31,6 +33,19 @@ class BlockRetract(Struct):
     indexes: set[int]
 
 
+class BlockStatus(Struct):
+    calls: dict[str, CallState]
+    usage: dict[str, Any] | None = None
+
+
+class Carried(Struct):
+    """How much of a continuing turn's start repeats the turns before it."""
+
+    events: int
+    blocks: int
+    round: str  # How the last round among them ended.
+
+
 class Message(Struct):
     id: str | None = None
     content: list[dict[str, Any]] | None = None
@@ -39,6 +54,7 @@ class Message(Struct):
     stop_reason: str | None = None
     stop_sequence: str | None = None
     usage: dict[str, Any] | None = None
+    carried: Carried | None = None
 
 
 class MessageStart(Struct):

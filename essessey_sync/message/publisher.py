@@ -3,10 +3,10 @@
 import copy
 import logging
 import secrets
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, get_args
 
 from msgspec import Raw
 
@@ -20,7 +20,7 @@ from essessey_sync.message.block import Block, has_content
 from essessey_sync.message.block_state import BlockState
 from essessey_sync.message.ledger import Ledger
 from essessey_sync.message.outbox import Lock, Outbox
-from essessey_sync.message.parsed import ContentBlock, ErrorInfo, ParsedStream, Usage
+from essessey_sync.message.parsed import CallState, ContentBlock, ErrorInfo, ParsedStream, Usage
 from essessey_sync.message.wire import Ending
 
 logger = logging.getLogger(__name__)
@@ -47,6 +47,20 @@ def mint_id(prefix: str = "") -> str:
     return prefix + secrets.token_urlsafe(16)
 
 
+class ToolGuard:
+    """What a hub has to say before tools run. With no hub there is nothing to wait for."""
+
+    def round(self) -> AbstractContextManager[object]:
+        """Return what to enter around a round's tools, until their results are published."""
+        return nullcontext()
+
+    def store_calls(self) -> None:
+        """Wait until the turn so far would survive this process."""
+
+    def check_lease(self) -> None:
+        """Raise `TurnCancelled` if the turn is no longer this process's to run a tool for."""
+
+
 class Publisher:
     """Publishes one turn to `sink`, and owns its event ids and block indexes. It is thread-safe.
 
@@ -56,9 +70,10 @@ class Publisher:
     The sink is called under the publisher's lock. It may take a snapshot, but to stop the turn it
     raises: it must not publish or cancel from inside `emit`.
 
-    The last three keywords are for a hub. `epoch` starts each event id, and `lock` is a reentrant
-    lock to use. `on_ending` is called once, without the lock, when the blocks are closed and the
-    ending is known. It then owes the publisher a call of `send_ending`.
+    The keywords from `epoch` on are for a hub. `epoch` starts each event id, `lock` is a reentrant
+    lock to use, and `opening` holds the events that a continuing turn already has.
+    `on_ending` is called once, without the lock, when the blocks are closed and the ending is
+    known. It then owes the publisher a call of `send_ending`.
     """
 
     def __init__(
@@ -71,7 +86,9 @@ class Publisher:
         context: Context = nullcontext,
         epoch: str | None = None,
         lock: Lock | None = None,
+        opening: Sequence[Event] = (),
         on_ending: Callable[[Ending], None] | None = None,
+        tool_guard: ToolGuard | None = None,
     ) -> None:
         self.stream_id = mint_id() if stream_id is None else str(stream_id)
         self.message_id = mint_id("msg_") if message_id is None else str(message_id)
@@ -81,6 +98,7 @@ class Publisher:
         self.eager = False  # Whether tools run on the producer's own thread, for tests.
         self._outbox = Outbox(sink, epoch or mint_id(), lock)
         self._on_ending = on_ending
+        self.tool_guard = tool_guard or ToolGuard()
         self.lock = self._outbox.lock  # Guards everything below.
         self._message = self._outbox.message
         self._open: dict[int, Block] = {}
@@ -91,6 +109,11 @@ class Publisher:
         self._before_finish: dict[Callable[[], None], None] = {}
         self._cancel_callbacks: list[Callable[[], object]] = []
         self._stops: list[Ending] = []  # What each `cancel()` asked for. The first one counts.
+        self._outbox.restore(opening)
+        if (carried := self._message.carried) is not None:
+            for index, block in self._message.blocks.items():
+                self._ledger.add(index, block.start)
+            self._ledger.carry_over(carried.round if carried.blocks else None)
 
     def __enter__(self) -> Self:
         self.start()
@@ -138,7 +161,7 @@ class Publisher:
 
     def tool_call(self, id: str, name: str, input: Any = None) -> None:
         """Publish a whole call. `input` is its arguments, as a value or as JSON text."""
-        arguments = _as_content({} if input is None else input, "A tool's input")
+        arguments = wire.content_of({} if input is None else input, "A tool's input")
         with self.lock, self.open_tool_call(id, name) as call:
             call.write_unchecked(arguments)  # A cancel must not cut the call in two.
 
@@ -154,11 +177,39 @@ class Publisher:
 
     def tool_result(self, id: str, result: Any, *, is_error: bool = False) -> None:
         """Answer a call. Text is sent as it is, and any other value as JSON."""
-        text = _as_content(result, "A tool's result")
+        text = wire.content_of(result, "A tool's result")
         flag = {"is_error": True} if is_error else {}
         start = {"type": "tool_result", "tool_use_id": id, **flag}
         with self.lock, self.open_block(start) as block:
             block.write_unchecked(text)
+
+    def mark_calls(self, states: Mapping[str, CallState]) -> None:
+        """Publish what becomes of these calls, by id. `run_tools` does this.
+
+        One in `"approval"` or `"result"` is pending, and one in `"running"` is never run again.
+        """
+        if unknown := set(states.values()) - set(get_args(CallState)):
+            raise ProtocolError(f"{unknown.pop()!r} is not one of {get_args(CallState)}.")
+        with self.lock:
+            self.start()
+            for id in states:
+                if not self.has_tool_call(id) or self.has_tool_result(id):
+                    raise ProtocolError(f"This turn has no unanswered call with the id {id!r}.")
+            # With the usage so far, which the next part would otherwise lose with this process.
+            usage = wire.counts(self._message.usage)
+            payload = wire.payload(wire.BLOCK_STATUS, calls=states, usage=usage)
+            self._outbox.record(wire.BLOCK_STATUS, payload)
+            for id in states:
+                self._ledger.settle(mend_surrogates(id))
+
+    def call_state(self, id: str) -> CallState | None:
+        return self._message.call_states.get(mend_surrogates(id))
+
+    @property
+    def has_pending(self) -> bool:
+        """Whether a call waits for the client."""
+        with self.lock:
+            return not {"approval", "result"}.isdisjoint(self._message.call_states.values())
 
     def open_block(self, content_block: ContentBlock) -> Block:
         """Start any block. It stays open until it is closed or the turn ends."""
@@ -313,6 +364,8 @@ class Publisher:
                 ending = Ending(error=wire.public_error(self._outbox.failure))
             elif stop_reason is not None:
                 ending = Ending(stop_reason, stop_sequence)
+            elif self.has_pending:
+                ending = Ending("tool_use")
             else:
                 ending = self._ledger.default_ending()
         self._end(ending)
@@ -422,10 +475,6 @@ class Publisher:
             self._passing_thoughts = []
         for block in closing:
             block.close()
-
-
-def _as_content(value: Any, what: str) -> str:
-    return value if isinstance(value, str) else wire.encode_value(value, what).decode()
 
 
 def _check_stop_reason(stop_reason: str) -> None:

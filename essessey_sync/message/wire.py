@@ -14,13 +14,15 @@ BLOCK_START = "content_block_start"
 BLOCK_DELTA = "content_block_delta"
 BLOCK_STOP = "content_block_stop"
 BLOCK_RETRACT = "content_block_retract"
+BLOCK_STATUS = "content_block_status"
 MESSAGE_DELTA = "message_delta"
 MESSAGE_STOP = "message_stop"
 ERROR = "error"
 
 TERMINAL = frozenset({MESSAGE_STOP, ERROR})
 PROTOCOL_NAMES = TERMINAL.union(
-    {MESSAGE_START, PING, BLOCK_START, BLOCK_DELTA, BLOCK_STOP, BLOCK_RETRACT, MESSAGE_DELTA}
+    {MESSAGE_START, PING, MESSAGE_DELTA},
+    {BLOCK_START, BLOCK_DELTA, BLOCK_STOP, BLOCK_RETRACT, BLOCK_STATUS},
 )
 STOP_REASONS = frozenset(
     {"end_turn", "tool_use", "max_tokens", "stop_sequence", "refusal", "pause_turn", "cancelled"}
@@ -80,7 +82,14 @@ def encode_value(value: Any, what: str) -> bytes:
     return data
 
 
-def message_start(message_id: str, stream_id: str, model: str) -> bytes:
+def content_of(value: Any, what: str) -> str:
+    """Return text as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else encode_value(value, what).decode()
+
+
+def message_start(
+    message_id: str, stream_id: str, model: str, usage: Usage | None = None, **more: Any
+) -> bytes:
     message: dict[str, Any] = {
         "id": message_id,
         "stream_id": stream_id,
@@ -90,7 +99,8 @@ def message_start(message_id: str, stream_id: str, model: str) -> bytes:
         "model": model,
         "stop_reason": None,
         "stop_sequence": None,
-        "usage": _counts(Usage()),
+        "usage": counts(usage or Usage()),
+        **more,
     }
     return payload(MESSAGE_START, message=message)
 
@@ -105,11 +115,11 @@ class Ending(msgspec.Struct, frozen=True):
     def payloads(self, usage: Usage) -> list[tuple[str, bytes]]:
         """Return the names and payloads of the turn's last events."""
         if self.error is not None:
-            spent = {"usage": _counts(usage)} if usage else {}
+            spent = {"usage": counts(usage)} if usage else {}
             return [(ERROR, payload(ERROR, error=self.error, **spent))]
         delta = {"stop_reason": self.stop_reason, "stop_sequence": self.stop_sequence}
         return [
-            (MESSAGE_DELTA, payload(MESSAGE_DELTA, delta=delta, usage=_counts(usage))),
+            (MESSAGE_DELTA, payload(MESSAGE_DELTA, delta=delta, usage=counts(usage))),
             (MESSAGE_STOP, payload(MESSAGE_STOP)),
         ]
 
@@ -123,6 +133,6 @@ def public_error(exception: BaseException) -> ErrorInfo:
     return ErrorInfo("internal_error", "Something went wrong while producing the answer.")
 
 
-def _counts(usage: Usage) -> dict[str, int]:
-    counts = msgspec.structs.asdict(usage)
-    return {name: n for name, n in counts.items() if n or not name.startswith("cache_")}
+def counts(usage: Usage) -> dict[str, int]:
+    named = msgspec.structs.asdict(usage)
+    return {name: n for name, n in named.items() if n or not name.startswith("cache_")}

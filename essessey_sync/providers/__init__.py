@@ -2,6 +2,7 @@
 
 from essessey_sync.providers.failures import NotAStream
 from essessey_sync.providers.formats import FORMATS, detect_format, to_messages
+from essessey_sync.providers.looping import tool_loop
 from essessey_sync.providers.relaying import relay
 from essessey_sync.providers.round_reader import Round
 from essessey_sync.providers.tools import current_call, run_tools
@@ -15,4 +16,5 @@ __all__ = [
     "relay",
     "run_tools",
     "to_messages",
+    "tool_loop",
 ]

@@ -4,7 +4,7 @@ import contextvars
 import inspect
 import logging
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, suppress
 from copy import deepcopy
 from functools import partial
@@ -13,17 +13,14 @@ from typing import Any, NamedTuple
 
 from essessey_sync.core.threads import start_thread
 from essessey_sync.errors import ConfigurationError, PublicError, TurnCancelled
-from essessey_sync.message.parsed import ParsedStream, ToolCall
+from essessey_sync.message.parsed import CallState, ParsedStream, ToolCall
 from essessey_sync.message.publisher import Publisher
-from essessey_sync.message.wire import encode_value
+from essessey_sync.message.wire import content_of
+from essessey_sync.providers.call_policy import BAD_ARGUMENTS, CallPolicy, NeedsApproval, Tool
 
 logger = logging.getLogger(__name__)
 
-Tool = Callable[..., object]
-
 TOOL_FAILED = "The tool failed."
-_BAD_ARGUMENTS = "The tool was not run: its arguments are not valid."
-_UNKNOWN_TOOL = "There is no such tool."
 
 _current_call: contextvars.ContextVar[ToolCall] = contextvars.ContextVar("essessey_tool_call")
 
@@ -38,35 +35,50 @@ _Job = Callable[[], _Result]
 
 
 def run_tools(
-    pub: Publisher, round: ParsedStream, tools: Mapping[str, Tool], *, max_parallel: int = 16
+    pub: Publisher,
+    round: ParsedStream,
+    tools: Mapping[str, Tool],
+    *,
+    needs_approval: NeedsApproval = (),
+    on_client: Collection[str] = (),
+    max_parallel: int = 16,
 ) -> bool:
     """Run the round's calls as `tools[name](**arguments)`, and publish each result as it comes.
 
-    Returns whether the model should be asked again. A cancel raises `TurnCancelled` at once: calls
-    that have not started never do, async ones are cancelled, and the rest finish unheard.
+    Calls that `needs_approval` or `on_client` name are left pending. Returns whether the model
+    should be asked again. A cancel raises `TurnCancelled` at once: calls that have not started
+    never do, async ones are cancelled, and the rest finish unheard.
     """
     _check(round, tools, max_parallel)
+    policy = CallPolicy(tools, needs_approval, on_client)
     pub.raise_if_cancelled()
     if round.status not in ("completed", "streaming"):
         return False
-    if round.stop_reason != "tool_use":
+    if round.stop_reason != "tool_use" and "approved" not in round.call_states.values():
         return round.stop_reason == "pause_turn"
     runnable = {call.id for call in round.runnable_tool_calls}
-    waiting: deque[_Job] = deque()
+    calls: dict[str, tuple[ToolCall, CallState]] = {}
     for call in round.tool_calls:
         if not pub.has_tool_call(call.id):
             raise ConfigurationError("The round is not of this turn. Pass what relay() returned.")
-        if pub.has_tool_result(call.id):
+        state = pub.call_state(call.id)
+        if pub.has_tool_result(call.id) or state not in (None, "approved"):
             continue
-        if call.id in runnable:
-            waiting.append(_prepare(pub, call, tools.get(call.name)))
+        if refusal := (policy.refusal(call) if call.id in runnable else BAD_ARGUMENTS):
+            pub.tool_result(call.id, refusal, is_error=True)
         else:
-            pub.tool_result(call.id, _BAD_ARGUMENTS, is_error=True)
-    if pub.eager:
-        _run_here(pub, waiting)
-    else:
-        _run_all(pub, waiting, max_parallel)
-    return bool(round.tool_calls)
+            calls[call.id] = call, policy.next_state(call, is_approved=state == "approved")
+    if calls:
+        with pub.tool_guard.round():
+            pub.mark_calls({id: state for id, (_, state) in calls.items()})
+            to_run = (call for call, state in calls.values() if state == "running")
+            if jobs := deque(_prepare(pub, call, tools[call.name]) for call in to_run):
+                pub.tool_guard.store_calls()
+                if pub.eager:
+                    _run_here(pub, jobs)
+                else:
+                    _run_all(pub, jobs, max_parallel)
+    return bool(round.tool_calls) and not pub.has_pending
 
 
 def current_call() -> ToolCall:
@@ -81,7 +93,7 @@ def result_text(value: object) -> str:
     """Return what a tool returned, as text or as JSON."""
     if type(value).__name__ == "CallToolResult":
         value = _mcp_content(value)
-    return value if isinstance(value, str) else encode_value(value, "A tool's result").decode()
+    return content_of(value, "A tool's result")
 
 
 def error_text(error: BaseException) -> str:
@@ -135,20 +147,15 @@ def _run_all(pub: Publisher, waiting: deque[_Job], max_parallel: int) -> None:
         waiting.clear()
 
 
-def _prepare(pub: Publisher, call: ToolCall, tool: Tool | None) -> _Job:
+def _prepare(pub: Publisher, call: ToolCall, tool: Tool) -> _Job:
     """Take the producer's variables and framework context now, for the thread of the tool."""
     return partial(contextvars.copy_context().run, _run, pub, call, tool, pub.context())
 
 
 def _run(
-    pub: Publisher, call: ToolCall, tool: Tool | None, context: AbstractContextManager[object]
+    pub: Publisher, call: ToolCall, tool: Tool, context: AbstractContextManager[object]
 ) -> _Result:
-    if tool is None:
-        logger.warning("The model of %s called a tool that was not given.", pub.message_id)
-        return _Result(call.id, _UNKNOWN_TOOL, True)
-    if not _accepts(tool, call.input):
-        logger.warning("The model's arguments do not fit the tool %r.", call.name)
-        return _Result(call.id, _BAD_ARGUMENTS, True)
+    pub.tool_guard.check_lease()
     try:
         with context:
             _current_call.set(call)
@@ -174,14 +181,3 @@ def _mcp_content(result: Any) -> object:
     if fields.get("isError"):  # Its text may be made from an exception's, so it is only logged.
         raise RuntimeError(f"The MCP server answered with an error: {content}")
     return content or fields.get("structuredContent", "")
-
-
-def _accepts(tool: Tool, arguments: dict[str, Any]) -> bool:
-    try:
-        # A decorator may supply some of the wrapped function's arguments itself.
-        inspect.signature(tool, follow_wrapped=False).bind(**arguments)
-    except TypeError:
-        return False
-    except ValueError:  # Some built-ins have no signature.
-        pass
-    return True

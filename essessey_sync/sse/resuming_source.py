@@ -10,6 +10,7 @@ from contextlib import suppress
 from essessey_sync.core.event import Event
 from essessey_sync.core.protocols import Closing
 from essessey_sync.errors import TransportError
+from essessey_sync.message.joining import is_recovering, joined
 from essessey_sync.message.wire import PING, TERMINAL
 from essessey_sync.sse.bad_response import BadResponse
 from essessey_sync.sse.endpoint import Dropped, Endpoint
@@ -39,7 +40,7 @@ class ResumingSource(Closing):
         self._failures = 0  # Since the last sign of life.
         self._deadline = 0.0
         try:
-            self._events = self._follow(self._open_first(method, body))
+            self._events = joined(self._follow(self._open_first(method, body)))
         except BaseException:
             endpoint.close()
             raise
@@ -77,15 +78,20 @@ class ResumingSource(Closing):
             return self._reopen(drop)
 
     def _follow(self, chunks: Iterator[bytes] | None) -> Generator[Event, None, None]:
-        resumption = self._resumption
         try:
             while chunks is not None and not self._closed.is_set():
+                resumption = self._resumption
                 parser = SSESource(self._noting_heartbeats(chunks))
                 cause: object = "the stream ended before the turn did"
                 resumption.reconnected()
                 try:
                     for event in parser:
                         if resumption.admit(event):
+                            if is_recovering(event):  # The next part is another turn.
+                                self._resumption = Resumption(resumption.last_event_id)
+                                self._failures = 0
+                                yield event
+                                break
                             if event.event in TERMINAL:
                                 self._endpoint.close()
                                 yield event

@@ -129,9 +129,9 @@ class TableStore(TurnStore):
 
     def request_cancel(self, turn_id: str) -> None:
         with self._step(write=True) as tables:
-            turn = tables.progress([turn_id]).get(turn_id)
+            turn = tables.rows([turn_id]).get(turn_id)
             if turn and not turn.ending:
-                tables.update(turn, cancel=1)
+                tables.update(turn, cancel=1, recoverable=0)
 
     def erase(self, owner_key: str, stream_key: str | None = None) -> list[TurnRecord]:
         with self._step(write=True) as tables:

@@ -9,18 +9,23 @@ from essessey_sync import sse
 from essessey_sync.core.jsontext import encode
 from essessey_sync.core.protocols import Encoding
 from essessey_sync.errors import (
+    BadAnswer,
     CannotResume,
     EssesseyError,
+    Recovering,
     StoreUnavailable,
     TooLong,
+    TooManyOwnerTurns,
     TooManyReaders,
     TurnInProgress,
     TurnNotFound,
+    TurnSuperseded,
     Unavailable,
 )
 from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.host import Request
 from essessey_sync.hub.turn import NoTurn, Turn
+from essessey_sync.hub.watch import Watch
 from essessey_sync.message.publisher import Context
 from essessey_sync.wsgi.dialects import framing_for
 from essessey_sync.wsgi.reader import Streamable, check_streamable, is_started_by, open_reader
@@ -35,13 +40,17 @@ from essessey_sync.wsgi.request import (
 logger = logging.getLogger(__name__)
 
 ERROR_STATUSES: dict[type[EssesseyError], int] = {
+    BadAnswer: 400,
     TooLong: 400,
     TurnNotFound: 404,
     TurnInProgress: 409,
+    TurnSuperseded: 409,
     CannotResume: 410,
+    TooManyOwnerTurns: 429,
     Unavailable: 503,
 }
 _RETRY_SECONDS = 2
+_RECOVERY_SECONDS = 0.25
 _NO_STORE = {"Cache-Control": "no-store"}
 
 
@@ -101,7 +110,7 @@ def _body(
     source = open_reader(request, what, context, has_ids=has_ids, has_resume_url=has_resume_url)
     if source is None:
         return None
-    if not (isinstance(what, Turn) and isinstance(source, Cursor)):
+    if not (isinstance(what, Turn | Watch) and isinstance(source, Cursor)):
         return sse.body(source, encoding=encoding)
     if not is_started_by(request, what) and HAS_ROOM in environ and not environ[HAS_ROOM]():
         source.close()
@@ -118,19 +127,18 @@ def error_body(code: str, message: str) -> bytes:
 def error_answer(environ: Environ, error: EssesseyError) -> Answer:
     """Answer for an error that is one of `ERROR_STATUSES`."""
     message = str(error)
-    resumable = isinstance(error, TooManyReaders)
+    resumable = isinstance(error, TooManyReaders | Recovering)
     if isinstance(error, StoreUnavailable):
         logger.error("A request was refused: %s", error)
         message = "The store is unavailable."  # The cause names hosts and paths.
         resumable = not error.while_starting
     if resumable and read_request(environ).from_event_source:
         # Any other status would stop an EventSource for good. The jitter spreads the retries.
-        return Answer(
-            200, dict(sse.HEADERS), sse.frame_retry(_RETRY_SECONDS * random.uniform(1, 2))
-        )
+        seconds = _RECOVERY_SECONDS if isinstance(error, Recovering) else _RETRY_SECONDS
+        return Answer(200, dict(sse.HEADERS), sse.frame_retry(seconds * random.uniform(1, 2)))
     status = next(status for kind, status in ERROR_STATUSES.items() if isinstance(error, kind))
     headers = {"Content-Type": "application/json", **_NO_STORE}
-    if status == 503:
+    if status in (429, 503):
         headers["Retry-After"] = str(_RETRY_SECONDS)
     return Answer(status, headers, error_body(error.code, message))
 

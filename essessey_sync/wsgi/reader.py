@@ -6,10 +6,11 @@ from essessey_sync.core.event import Event
 from essessey_sync.core.protocols import close_if_closable
 from essessey_sync.hub.host import Request
 from essessey_sync.hub.turn import Turn
+from essessey_sync.hub.watch import Watch
 from essessey_sync.message.publisher import Context
 from essessey_sync.message.spawn import SpawnedTurn
 
-Streamable = Turn | Iterable[Event] | None
+Streamable = Turn | Watch | Iterable[Event] | None
 
 
 def check_streamable(what: object) -> None:
@@ -47,6 +48,10 @@ def open_reader(
             has_resume_url or (request.method == "GET" and not is_start)
         )
         return None if cursor.log is None else cursor
+    if isinstance(what, Watch):
+        cursor = what.events(request.last_event_id)
+        cursor.resumable = True
+        return cursor
     if repeats_a_spawn(request, what):
         close_if_closable(what)
         return None

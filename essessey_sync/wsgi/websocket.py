@@ -10,6 +10,8 @@ from essessey_sync.errors import CannotResume, ConfigurationError, EssesseyError
 from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.host import Request
 from essessey_sync.hub.turn import Turn
+from essessey_sync.hub.watch import Watch
+from essessey_sync.message.joining import is_recovering
 from essessey_sync.message.publisher import Context
 from essessey_sync.message.wire import TERMINAL
 from essessey_sync.sse.response import HEARTBEAT_SECONDS
@@ -75,9 +77,10 @@ class Upgrade:
                 raise CannotResume("A spawned turn is not kept.")
             opened = open_reader(self._request, self._what, self._context)
             source = () if opened is None else opened
-            if self._send_all(source) or not isinstance(source, Cursor):
+            is_whole = self._send_all(source) and not isinstance(self._what, Watch)
+            if is_whole or not isinstance(source, Cursor):
                 return FINISHED, ""
-            return RECONNECT, "shutdown"  # The hub let this reader go.
+            return RECONNECT, "shutdown"  # The hub let this reader go, or more is to come.
         except PeerGone:
             raise
         except CannotResume as error:
@@ -92,7 +95,7 @@ class Upgrade:
             close_if_closable(source)
 
     def _send_all(self, source: Iterable[Event]) -> bool:
-        """Returns whether the last event was a terminal one."""
+        """Returns whether the last event ended the message."""
         events = iter(source)
         ended = False
         while True:
@@ -107,7 +110,7 @@ class Upgrade:
             if not batch:
                 return ended
             self._socket.send(map(wrap, batch))
-            ended = batch[-1].event in TERMINAL
+            ended = batch[-1].event in TERMINAL and not is_recovering(batch[-1])
 
 
 def websocket_answer(
@@ -123,7 +126,9 @@ def websocket_answer(
     check_streamable(what)
     if not (timeout > 0 and max_client_bytes >= 256):
         raise ConfigurationError("timeout must be positive, and max_client_bytes at least 256.")
-    heartbeat = what.runtime.settings.heartbeat if isinstance(what, Turn) else HEARTBEAT_SECONDS
+    heartbeat = (
+        what.runtime.settings.heartbeat if isinstance(what, Turn | Watch) else HEARTBEAT_SECONDS
+    )
     request, socket = read_request(environ), None
     try:
         if not _is_allowed(environ, [origins] if isinstance(origins, str) else origins):

@@ -104,7 +104,7 @@ def converse(server, number):
     return events
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "durable-redis"])
+@pytest.mark.parametrize("kind", ["sqlite", "durable-redis", "durable-cluster", "postgres"])
 def test_every_turn_has_one_ending_that_on_end_got_and_no_stream_stays_taken(
     store, tmp_path, stack
 ):

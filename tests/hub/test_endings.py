@@ -17,10 +17,8 @@ from essessey_sync import (
     reassemble,
 )
 from essessey_sync.hub.replicator import Replicator
-from tests.support.turns import Gated, error_of, gated, rich_turn
+from tests.support.turns import Gated, cut_off, error_of, gated, in_memory, rich_turn
 from tests.support.waiting import in_thread, wait_until
-
-in_memory = pytest.mark.parametrize("store_url", ["memory"], indirect=True)
 
 
 class Saves(list):
@@ -30,34 +28,8 @@ class Saves(list):
         self.append(turn.snapshot())
 
 
-class Stuck:
-    """A callback or a sink that does not return until the test is over."""
-
-    def __init__(self):
-        self.entered, self.leave, self.calls = threading.Event(), threading.Event(), []
-
-    def __call__(self, *arguments):
-        self.calls.append(arguments)
-        self.entered.set()
-        self.leave.wait(60)
-
-
-@pytest.fixture
-def stuck(make_hub):  # It comes after `make_hub`, so that it lets go before the hubs close.
-    stuck = Stuck()
-    yield stuck
-    stuck.leave.set()
-
-
 def unavailable(*_, **__):
     raise StoreUnavailable("down")
-
-
-def cut_off(hub, patch):
-    """Make the hub's process as good as dead to the store."""
-    runtime = hub.runtime()
-    for part in (runtime._replicator, runtime._keeper, runtime._debts):
-        patch.setattr(part, "_store", None)
 
 
 def let_sweeps_pass(hub):

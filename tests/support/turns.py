@@ -7,6 +7,8 @@ import pytest
 
 from essessey_sync import InMemorySink, Publisher, TurnFailed
 
+in_memory = pytest.mark.parametrize("store_url", ["memory"], indirect=True)
+
 
 def rich_turn(pub):
     """Thinking, text, parallel tools answered out of order, an event of our own, two rounds."""
@@ -68,3 +70,10 @@ def error_of(turn):
     with pytest.raises(TurnFailed) as raised:
         turn.result(30)
     return raised.value.partial.error
+
+
+def cut_off(hub, patch):
+    """Make the hub's process as good as dead to the store."""
+    runtime = hub.runtime()
+    for part in (runtime._replicator, runtime._keeper, runtime._debts):
+        patch.setattr(part, "_store", None)

@@ -1,0 +1,72 @@
+"""What must be true before a hub's turn starts a tool, so that no tool ever runs twice."""
+
+import math
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from essessey_sync.errors import TurnCancelled
+from essessey_sync.hub.replica import Replica
+from essessey_sync.hub.replicator import Replicator
+from essessey_sync.message.publisher import ToolGuard
+
+
+class ToolGate(ToolGuard):
+    """The producer's and the tools' threads pass through it. A worker that stops closes it."""
+
+    def __init__(self, replica: Replica, replicator: Replicator) -> None:
+        self._replica = replica
+        self._replicator = replicator
+        self._changed = threading.Condition()  # Guards the four below.
+        self._rounds = 0  # Whose tools are running.
+        self._is_closed = False
+        self._is_stopped = False
+        self._is_waited_at = False
+
+    @property
+    def is_in_use(self) -> bool:
+        return self._rounds > 0
+
+    @property
+    def is_waited_at(self) -> bool:
+        """Whether the producer wants to start tools, and can do nothing until it is stopped."""
+        return self._is_waited_at
+
+    def close(self) -> None:
+        """Let no more rounds start their tools."""
+        with self._changed:
+            self._is_closed = True
+
+    def stop(self) -> None:
+        """The turn is ending, so whoever waits here gets `TurnCancelled`."""
+        with self._changed:
+            self._is_closed = self._is_stopped = True
+            self._changed.notify_all()
+
+    @contextmanager
+    def round(self) -> Iterator[None]:
+        with self._changed:
+            if self._is_closed:
+                self._is_waited_at = True
+                self._changed.wait_for(lambda: self._is_stopped)
+                raise TurnCancelled("The turn was stopped.")
+            self._rounds += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._rounds -= 1
+
+    def store_calls(self) -> None:
+        replica, length = self._replica, self._replica.log.published
+        self._replicator.wait_until(replica, length, lambda: self._is_stopped)
+
+    def check_lease(self) -> None:
+        """After a freeze or a long outage, another process may have the message by now."""
+        replica = self._replica
+        patience = math.inf if replica.record.recoverable else 0
+        until = time.monotonic() + patience
+        self._replicator.confirm_lease(replica, until, lambda: self._is_stopped)
+        if replica.is_refused or self._is_stopped:
+            raise TurnCancelled("The turn was stopped.")

@@ -1,0 +1,25 @@
+"""The handle that `hub.watch` returns."""
+
+from essessey_sync.hub.cursor import Cursor
+from essessey_sync.hub.runtime import Runtime
+
+
+class Watch:
+    """Every live turn of an owner or of one stream, and each new one. It holds nothing open."""
+
+    def __init__(self, runtime: Runtime, owner_key: str, stream_key: str | None) -> None:
+        self._get_runtime = runtime.in_this_process
+        self._keys = owner_key, stream_key
+
+    def events(self, after: str | None = None) -> Cursor:
+        """Return the turns' events, mixed. The part of an id before its dot is the turn's id.
+
+        The source ends after a few minutes. Ask again with the last id, and each turn that you may
+        not have had whole comes again from its start.
+        """
+        return self.runtime.open_watch(*self._keys, after)
+
+    @property
+    def runtime(self) -> Runtime:
+        """For the package's HTTP layer."""
+        return self._get_runtime()
