@@ -25,6 +25,10 @@ _MAX_WRITE_BYTES = 4 * 1024 * 1024
 _LARGE_BACKLOG = 8192
 _BUSY_TURNS = 32
 _POSTPONE_SECONDS = 0.25
+_CROWDED_TURNS, _CROWDED_POSTPONE_SECONDS = (
+    400,
+    1.0,
+)  # So that one Redis carries many such processes.
 _MAX_RETRY_SECONDS = 0.2
 
 
@@ -197,7 +201,10 @@ class Replicator:
             self._next_renewal = now + self._settings.lease_term / 4
             due.update(dict.fromkeys(self.replicas))
         if now >= self._postponed_until:
-            self._postponed_until = now + _POSTPONE_SECONDS
+            is_crowded = len(self._entries) > _CROWDED_TURNS
+            self._postponed_until = now + (
+                _CROWDED_POSTPONE_SECONDS if is_crowded else _POSTPONE_SECONDS
+            )
             due.update(dict.fromkeys(self._postponed))
             self._postponed.clear()
         self._is_behind = False

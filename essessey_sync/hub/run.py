@@ -135,7 +135,7 @@ class Run:
         if self.replica.record.recoverable:
             self._gate.close()
             if self._gate.is_waited_at:
-                self.shut_down(at_once=True)
+                self.shut_down(at_once=False)
 
     def shut_down(self, *, at_once: bool) -> None:
         """Stop the turn. A recoverable one whose tools are running stops only if `at_once`."""

@@ -19,19 +19,19 @@ class ToolGate(ToolGuard):
         self._replica = replica
         self._replicator = replicator
         self._changed = threading.Condition()  # Guards the four below.
-        self._rounds = 0  # Whose tools are running.
+        self._rounds = 0  # That have entered.
         self._is_closed = False
         self._is_stopped = False
-        self._is_waited_at = False
+        self._waiting_rounds = 0  # Among those, the ones that were not let through.
 
     @property
     def is_in_use(self) -> bool:
-        return self._rounds > 0
+        return self._rounds > self._waiting_rounds
 
     @property
     def is_waited_at(self) -> bool:
         """Whether the producer wants to start tools, and can do nothing until it is stopped."""
-        return self._is_waited_at
+        return self._waiting_rounds > 0
 
     def close(self) -> None:
         """Let no more rounds start their tools."""
@@ -45,18 +45,21 @@ class ToolGate(ToolGuard):
             self._changed.notify_all()
 
     @contextmanager
-    def round(self) -> Iterator[None]:
+    def round(self) -> Iterator[bool]:
         with self._changed:
-            if self._is_closed:
-                self._is_waited_at = True
-                self._changed.wait_for(lambda: self._is_stopped)
-                raise TurnCancelled("The turn was stopped.")
+            may_start = not self._is_closed
             self._rounds += 1
         try:
-            yield
+            yield may_start
         finally:
             with self._changed:
                 self._rounds -= 1
+
+    def hand_over(self) -> None:
+        with self._changed:
+            self._waiting_rounds += 1
+            self._changed.wait_for(lambda: self._is_stopped)
+        raise TurnCancelled("The turn was stopped.")
 
     def store_calls(self) -> None:
         replica, length = self._replica, self._replica.log.published

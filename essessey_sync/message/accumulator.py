@@ -155,7 +155,7 @@ class Accumulator:
             ):
                 marked = self.call_states.get(block["id"])
                 is_asked_for = (state.round_stop or self.stop_reason) == "tool_use"
-                if marked == "approved" or (marked is None and is_asked_for):
+                if marked == "ready" or (marked is None and is_asked_for):
                     waiting[block["id"]] = position
         return sorted(waiting.values())
 

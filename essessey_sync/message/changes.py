@@ -39,7 +39,7 @@ class BlocksRetracted(Struct, frozen=True):
 
 
 class CallsMarked(Struct, frozen=True):
-    """These calls, by id, are about to run, are approved, or wait for the client."""
+    """These calls, by id, are about to run, are free to, or wait for the client."""
 
     states: dict[str, CallState]
 

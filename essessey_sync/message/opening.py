@@ -5,8 +5,8 @@ The rules that it keeps:
 - Finished rounds are carried over, each block in as few deltas as fit. An unfinished round is left
   out. A round is finished if the turn completed, or if any of its calls has a state or a result.
 - Only calls that wait for an answer take one, and they take nothing but a decision or a result.
-- Afterwards every call has a result, is approved or still waits. So one that may have started is
-  never started again.
+- Afterwards every call has a result, is ready to run or still waits. So one that may have started
+  is never started again.
 """
 
 from collections import defaultdict
@@ -143,7 +143,7 @@ class _Past:
 
     def settle_calls(self, answers: Answers) -> Iterator[_Payload]:
         index, states = len(self.blocks), self.message.call_states
-        if approved := {id: "approved" for id, given in answers.approvals.items() if given is True}:
+        if approved := {id: "ready" for id, given in answers.approvals.items() if given is True}:
             yield wire.BLOCK_STATUS, wire.payload(wire.BLOCK_STATUS, calls=approved)
         for id in self._unanswered:
             flags = {"is_error": True}

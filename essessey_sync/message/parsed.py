@@ -10,8 +10,8 @@ from essessey_sync.errors import UnsupportedFormat
 
 Status = Literal["streaming", "completed", "cancelled", "failed", "truncated"]
 ContentBlock = dict[str, Any]
-CallState = Literal["approval", "result", "approved", "running"]
-"""Of a call with no result. In the first two it waits for that from the client."""
+CallState = Literal["approval", "result", "ready", "running"]
+"""Of a call with no result: it waits for one of the first two, is free to run, or may have run."""
 
 FORMAT_VERSION = 1
 # Far above the limit on what enters a turn, because the first release saved without one.

@@ -50,9 +50,12 @@ def mint_id(prefix: str = "") -> str:
 class ToolGuard:
     """What a hub has to say before tools run. With no hub there is nothing to wait for."""
 
-    def round(self) -> AbstractContextManager[object]:
-        """Return what to enter around a round's tools, until their results are published."""
-        return nullcontext()
+    def round(self) -> AbstractContextManager[bool]:
+        """Return what to enter around a round's tools. It gives whether they may start."""
+        return nullcontext(True)
+
+    def hand_over(self) -> None:
+        """In a round that may not start, wait for the turn's end and raise `TurnCancelled`."""
 
     def store_calls(self) -> None:
         """Wait until the turn so far would survive this process."""

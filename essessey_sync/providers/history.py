@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from essessey_sync.core.jsontext import encode
-from essessey_sync.message.opening import MAY_HAVE_RUN
+from essessey_sync.message.opening import MAY_HAVE_RUN, NOT_RUN
 from essessey_sync.message.parsed import ContentBlock, Execution, ParsedStream, ToolCall
 from essessey_sync.providers.fields import Json
 from essessey_sync.providers.round_writer import PROVIDER
 
-_NOT_RUN = "The tool call was interrupted before it was complete, and the tool was not run."
+_INCOMPLETE = "The tool call was interrupted before it was complete, and the tool was not run."
 _BY_STATE: dict[str | None, str] = {
     "approval": "The tool was not run: it needs the user's approval, which has not been given.",
-    "approved": "The user approved this call, but the tool has not been run.",
+    "ready": NOT_RUN,
     "result": "The tool runs on the user's device, which has not given its result.",
 }
 NO_ANSWER = "[The turn ended here, without an answer.]"
@@ -89,7 +89,7 @@ class History:
     def _no_result(self, call: ToolCall, block: ContentBlock) -> Execution:
         whole = isinstance(call.input, dict) and self.is_finished(block)
         text = _BY_STATE.get(self._parsed.call_states.get(call.id), MAY_HAVE_RUN)
-        return Execution(call, text if whole else _NOT_RUN, is_error=True)
+        return Execution(call, text if whole else _INCOMPLETE, is_error=True)
 
     def _well_formed(
         self, call: ToolCall, ids: re.Pattern[str], names: re.Pattern[str]

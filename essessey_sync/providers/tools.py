@@ -54,30 +54,25 @@ def run_tools(
     pub.raise_if_cancelled()
     if round.status not in ("completed", "streaming"):
         return False
-    if round.stop_reason != "tool_use" and "approved" not in round.call_states.values():
+    if round.stop_reason != "tool_use" and "ready" not in round.call_states.values():
         return round.stop_reason == "pause_turn"
     runnable = {call.id for call in round.runnable_tool_calls}
-    calls: dict[str, tuple[ToolCall, CallState]] = {}
+    states: dict[str, CallState] = {}
+    jobs: deque[_Job] = deque()
     for call in round.tool_calls:
         if not pub.has_tool_call(call.id):
             raise ConfigurationError("The round is not of this turn. Pass what relay() returned.")
         state = pub.call_state(call.id)
-        if pub.has_tool_result(call.id) or state not in (None, "approved"):
+        if pub.has_tool_result(call.id) or state not in (None, "ready"):
             continue
         if refusal := (policy.refusal(call) if call.id in runnable else BAD_ARGUMENTS):
             pub.tool_result(call.id, refusal, is_error=True)
-        else:
-            calls[call.id] = call, policy.next_state(call, is_approved=state == "approved")
-    if calls:
-        with pub.tool_guard.round():
-            pub.mark_calls({id: state for id, (_, state) in calls.items()})
-            to_run = (call for call, state in calls.values() if state == "running")
-            if jobs := deque(_prepare(pub, call, tools[call.name]) for call in to_run):
-                pub.tool_guard.store_calls()
-                if pub.eager:
-                    _run_here(pub, jobs)
-                else:
-                    _run_all(pub, jobs, max_parallel)
+            continue
+        states[call.id] = policy.next_state(call, is_approved=state == "ready")
+        if states[call.id] == "running":
+            jobs.append(_prepare(pub, call, tools[call.name]))
+    if states:
+        _run_round(pub, states, jobs, max_parallel)
     return bool(round.tool_calls) and not pub.has_pending
 
 
@@ -111,6 +106,24 @@ def _check(round: object, tools: object, max_parallel: int) -> None:
             raise TypeError(f"The tool {name!r} must be a function, not {type(tool).__name__}.")
     if max_parallel < 1:
         raise ConfigurationError(f"max_parallel must be at least 1, not {max_parallel}.")
+
+
+def _run_round(
+    pub: Publisher, states: dict[str, CallState], jobs: deque[_Job], max_parallel: int
+) -> None:
+    guard = pub.tool_guard
+    with guard.round() as may_start:
+        if may_start or not jobs:
+            pub.mark_calls(states)
+        else:  # The process is stopping, and the one that takes over will run them.
+            pub.mark_calls({id: "ready" if s == "running" else s for id, s in states.items()})
+            guard.hand_over()
+        if jobs:
+            guard.store_calls()
+            if pub.eager:
+                _run_here(pub, jobs)
+            else:
+                _run_all(pub, jobs, max_parallel)
 
 
 def _run_here(pub: Publisher, jobs: deque[_Job]) -> None:

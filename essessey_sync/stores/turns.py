@@ -229,7 +229,8 @@ class TurnStore(ABC):
     # Stopping
 
     @abstractmethod
-    def request_cancel(self, turn_id: str) -> None: ...
+    def request_cancel(self, turn_id: str) -> None:
+        """Flag a turn that has not ended. It is no longer `recoverable`: a stop stays a stop."""
 
     @abstractmethod
     def erase(self, owner_key: str, stream_key: str | None = None) -> list[TurnRecord]:

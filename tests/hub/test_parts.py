@@ -227,6 +227,21 @@ class TestRecovery:
         assert (saves, len(agent.runs)) == ([(1, "failed"), (2, "completed")], 2)
 
     @in_memory
+    def test_calls_that_come_too_late_to_start_are_run_by_the_next_part(self, make_hub, stuck):
+        agent = stuck_at(stuck, "word", 1)
+        hub = make_hub(producer=agent)
+        first = hub.start(owner=1, stream_id="s")
+        assert stuck.entered.wait(30)
+        hub.runtime().prepare_to_close()
+        hub.runtime().start_no_more_tools()
+        stuck.leave.set()
+        wait_until(lambda: hub.runtime().start_no_more_tools() or first.status == "failed")
+        assert (first.snapshot().call_states, len(agent.runs)) == ({"refund1": "ready"}, 1)
+        message = last_part(make_hub(producer=agent), 2).result(30)
+        assert [done.is_error for done in message.executions] == [False, False]
+        assert (len(agent.requests), len(agent.runs)) == (3, 2)
+
+    @in_memory
     def test_it_is_given_up_after_max_recoveries(self, make_hub):
         producer = lambda pub, turn: Gated()(pub)  # noqa: E731
         hub = make_hub(producer=producer, max_recoveries=2)

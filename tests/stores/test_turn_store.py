@@ -382,6 +382,13 @@ def test_a_cancel_is_a_flag_until_the_turn_ends(store):
     assert store.notices() == ([], [], [])
 
 
+def test_a_turn_that_was_asked_to_stop_is_no_longer_recoverable(store):
+    start(store)
+    assert store.claim("t1", "me", LONG, recoverable=True).recoverable
+    store.request_cancel("t1")
+    assert not store.lookup("t1").recoverable
+
+
 def test_an_erased_turn_leaves_only_its_id(store):
     start(store, "old", stream="second")
     end(store, "old", on_end=0)

@@ -330,6 +330,7 @@ end
 function op.cancel(id)
     local ending, expires = unpack(call('HMGET', key('turn', id), 'ending', 'expires'))
     if ending ~= '' then return end
+    call('HDEL', key('turn', id), 'recoverable')
     call('SADD', CANCELS, id)
     outlast(CANCELS, expires)
 end
