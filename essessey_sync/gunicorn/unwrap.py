@@ -10,7 +10,7 @@ from typing import Any
 
 # By qualified name, the attribute or variable that holds what each one wraps.
 _OBSERVERS = {
-    "essessey_sync.django.EventStreamResponse": "_iterator",
+    "essessey_sync.django.responses.EventStreamResponse": "_iterator",
     "sentry_sdk.integrations.wsgi._ScopedResponse": "_response",
     "opentelemetry.instrumentation.wsgi._end_span_after_iterating": "iterable",
 }
