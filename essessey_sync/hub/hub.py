@@ -115,6 +115,7 @@ class Hub:
         """
         runtime = self.runtime()
         job = make_job(runtime.settings, produce, sinks, on_finish, max_duration)
+        job = job._replace(is_retried=retry)
         if not (isinstance(turn_id, str) and is_turn_id(turn_id)):
             raise ValueError("turn_id must be the `id` of a turn from hub.create().")
         run = runtime.claim(turn_id, job)

@@ -18,6 +18,7 @@ class Job(NamedTuple):
     sinks: Sequence[Sink] = ()
     on_finish: OnFinish | None = None
     max_duration: float | None = None
+    is_retried: bool = False  # Its task continues the message if this turn is lost.
 
 
 def make_job(

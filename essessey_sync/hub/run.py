@@ -65,7 +65,7 @@ class Run:
         self._contexts = host.context(), host.context()
         self._outlet = Outlet(replica.log, settings.max_turn_bytes)
         self._sinks = SinkFeed(replica.log, job.sinks) if job.sinks else None
-        self._gate = ToolGate(replica, services.replicator)
+        self._gate = ToolGate(replica, services.replicator, record.recoverable or job.is_retried)
         self._pub = Publisher(
             self._outlet,
             stream_id=record.stream_id,

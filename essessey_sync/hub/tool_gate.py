@@ -15,7 +15,9 @@ from essessey_sync.message.publisher import ToolGuard
 class ToolGate(ToolGuard):
     """The producer's and the tools' threads pass through it. A worker that stops closes it."""
 
-    def __init__(self, replica: Replica, replicator: Replicator) -> None:
+    def __init__(self, replica: Replica, replicator: Replicator, has_successor: bool) -> None:
+        """`has_successor` says that another process continues the message if this turn is lost."""
+        self._has_successor = has_successor
         self._replica = replica
         self._replicator = replicator
         self._changed = threading.Condition()  # Guards the four below.
@@ -68,7 +70,7 @@ class ToolGate(ToolGuard):
     def check_lease(self) -> None:
         """After a freeze or a long outage, another process may have the message by now."""
         replica = self._replica
-        patience = math.inf if replica.record.recoverable else 0
+        patience = math.inf if self._has_successor else 0
         until = time.monotonic() + patience
         self._replicator.confirm_lease(replica, until, lambda: self._is_stopped)
         if replica.is_refused or self._is_stopped:

@@ -17,7 +17,7 @@ from essessey_sync import (
     reassemble,
 )
 from essessey_sync.hub.replicator import Replicator
-from tests.support.turns import Gated, cut_off, error_of, gated, in_memory, rich_turn
+from tests.support.turns import Gated, cut_off, error_of, gated, in_memory, rich_turn, unavailable
 from tests.support.waiting import in_thread, wait_until
 
 
@@ -26,10 +26,6 @@ class Saves(list):
 
     def __call__(self, turn):
         self.append(turn.snapshot())
-
-
-def unavailable(*_, **__):
-    raise StoreUnavailable("down")
 
 
 def let_sweeps_pass(hub):

@@ -11,21 +11,16 @@ import pytest
 from essessey_sync import (
     Hub,
     HubClosed,
-    StoreUnavailable,
     TooManyTurns,
     reassemble,
 )
 from essessey_sync.hub import replica as replica_module
-from tests.support.turns import error_of, gated, rich_turn
+from tests.support.turns import error_of, gated, rich_turn, unavailable
 from tests.support.waiting import in_thread, wait_until
 
 
 def store_of(hub):
     return hub.runtime().store
-
-
-def unavailable(*_, **__):
-    raise StoreUnavailable("down")
 
 
 def refuse_threads(monkeypatch, role):

@@ -7,13 +7,12 @@ from essessey_sync import (
     Hub,
     PublicError,
     Recovering,
-    StoreUnavailable,
     TurnInProgress,
     TurnSuperseded,
     reassemble,
 )
 from tests.support.agent import Agent, text_of_rounds
-from tests.support.turns import Gated, cut_off, error_of, gated, in_memory, rich_turn
+from tests.support.turns import Gated, cut_off, error_of, gated, in_memory, rich_turn, unavailable
 from tests.support.waiting import in_thread, wait_until
 
 
@@ -197,13 +196,10 @@ class TestRecovery:
 
     @in_memory
     def test_tools_still_run_while_the_store_is_out(self, make_hub, monkeypatch):
-        def refuse(*_):
-            raise StoreUnavailable("down")
-
         agent = Agent(["look"])
         hub = make_hub(producer=agent)
         with monkeypatch.context() as patch:
-            patch.setattr(hub.runtime().store, "write", refuse)
+            patch.setattr(hub.runtime().store, "write", unavailable)
             turn = hub.start(owner=1)
             wait_until(lambda: turn.snapshot().text == text_of_rounds(2))
         assert turn.result(30).executions[0].is_error is False

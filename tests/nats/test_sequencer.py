@@ -1,9 +1,9 @@
 import random
 
 import pytest
-from essessey_sync.hub.verdicts import RESERVED_NUMBER
 
 from essessey_sync import Event, EventsLost, SlowConsumer
+from essessey_sync.hub.failures import LOST_NUMBER
 from essessey_sync.message.outbox import join_event_id, split_event_id
 from essessey_sync.nats.sequencer import Sequencer
 from tests.support.turns import published, rich_turn
@@ -66,7 +66,7 @@ def test_ids_of_the_applications_own_are_not_taken_for_different_turns():
 def test_an_ending_that_the_hub_wrote_belongs_to_its_turn():
     events = published(rich_turn)[:5]
     epoch, _ = split_event_id(events[0].id)
-    events.append(Event("error", b"{}", join_event_id(epoch, RESERVED_NUMBER)))
+    events.append(Event("error", b"{}", join_event_id(epoch, LOST_NUMBER)))
     assert sequenced(numbered(events)) == events
 
 

@@ -12,14 +12,13 @@ from essessey_sync import (
     MultiSink,
     Publisher,
     SlowConsumer,
-    StoreUnavailable,
     TransportError,
     pipe,
     reassemble,
 )
 from essessey_sync.nats import NatsSink, NatsSource, connect
 from tests.support.servers import free_port, nats_server
-from tests.support.turns import Gated, published, rich_turn
+from tests.support.turns import Gated, published, rich_turn, unavailable
 from tests.support.waiting import in_thread, wait_until
 
 pytestmark = pytest.mark.slow
@@ -50,11 +49,8 @@ def test_a_reader_learns_at_once_that_the_hub_dropped_its_sink(conn):
 
 
 def test_an_ending_with_no_id_ends_its_own_turn_and_no_other(conn, monkeypatch):
-    def refuse(*_):
-        raise StoreUnavailable("down")
-
     healthy, cut_off, rest = Hub(), Hub(outage_limit=0.1, ttl=0.1), Gated()
-    monkeypatch.setattr(cut_off.runtime().store, "write", refuse)
+    monkeypatch.setattr(cut_off.runtime().store, "write", unavailable)
     sinks = [NatsSink(conn, "mixed")]
     with NatsSource(conn, "mixed", many_turns=True) as source:
         healthy.start(rest, owner=1, sinks=sinks)

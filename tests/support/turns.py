@@ -5,7 +5,7 @@ from concurrent.futures import Future
 
 import pytest
 
-from essessey_sync import InMemorySink, Publisher, TurnFailed
+from essessey_sync import InMemorySink, Publisher, StoreUnavailable, TurnFailed
 
 in_memory = pytest.mark.parametrize("store_url", ["memory"], indirect=True)
 
@@ -72,8 +72,19 @@ def error_of(turn):
     return raised.value.partial.error
 
 
+class _Unreachable:
+    write_interval = 0.01
+
+    def __getattr__(self, name):
+        return False if name == "is_empty" else unavailable
+
+
+def unavailable(*_, **__):
+    raise StoreUnavailable("down")
+
+
 def cut_off(hub, patch):
     """Make the hub's process as good as dead to the store."""
     runtime = hub.runtime()
     for part in (runtime._replicator, runtime._keeper, runtime._debts):
-        patch.setattr(part, "_store", None)
+        patch.setattr(part, "_store", _Unreachable())
