@@ -3,5 +3,5 @@
 import re
 from pathlib import Path
 
-for name, version in re.findall(r"([\w-]+)>=([\d.]+)", Path("setup.cfg").read_text()):
+for name, version in re.findall(r"([\w-]+)(?:\[\w+\])?>=([\d.]+)", Path("setup.cfg").read_text()):
     print(f"{name}=={version}")
