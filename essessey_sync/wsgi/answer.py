@@ -2,6 +2,7 @@
 
 import logging
 import random
+import time
 from importlib.resources import files
 from typing import NamedTuple
 
@@ -90,9 +91,19 @@ def stream_answer(
         return error_answer(environ, error)
     if body is None:
         return Answer(204, dict(_NO_STORE), b"")
+    if isinstance(what, Turn | Watch):
+        headers |= _resuming_headers(what, body.heartbeat)
     if request.method == "HEAD":
         body.close()  # Django would run it to its end.
     return Answer(200, headers, body)
+
+
+def _resuming_headers(what: Turn | Watch, heartbeat: float) -> dict[str, str]:
+    """Tell a client when silence means a dead connection, and if a lost POST began this turn."""
+    headers = {"Essessey-Heartbeat": f"{heartbeat:g}"}
+    if isinstance(what, Turn):
+        headers["Essessey-Age"] = f"{max(0, time.time() - what.started_at.timestamp()):.3f}"
+    return headers | {"Access-Control-Expose-Headers": ", ".join(["Content-Location", *headers])}
 
 
 def _body(
