@@ -6,7 +6,10 @@ from functools import partial
 
 from benchmarks.measure import cpu_costs, report, tokens
 from essessey_sync import Event, InMemorySink, Publisher
-from essessey_sync.wsgi.dialects import framing_for
+from essessey_sync.dialects import find_dialect
+from essessey_sync.dialects.sources import translated
+from essessey_sync.dialects.translation import Form
+from essessey_sync.sse.framing import frame
 
 
 def text(pub: Publisher, count: int) -> None:
@@ -30,7 +33,7 @@ def tool_rounds(pub: Publisher, count: int) -> None:
 
 
 def encode_all(dialect: str | None, events: list[Event]) -> None:
-    deque(map(framing_for(dialect).encoding(), events), maxlen=0)
+    deque(map(frame, translated(iter(events), Form(find_dialect(dialect)))), maxlen=0)
 
 
 def measure(produce: Callable[[Publisher, int], None], count: int) -> None:

@@ -1,24 +1,53 @@
-"""Other UI protocols, each a pure translation of a turn's events."""
+"""Other clients' protocols, each a translation of the changes to a message."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import NamedTuple
-
-from essessey_sync.core.event import Event
-from essessey_sync.dialects import ai_sdk
+from essessey_sync.dialects.ai_sdk import AiSdk
+from essessey_sync.dialects.base import Dialect, Reading, Translator
 from essessey_sync.dialects.ui_message import to_ui_message
+from essessey_sync.errors import UnsupportedFormat
+from essessey_sync.message.changes import (
+    BlocksRetracted,
+    BlockStarted,
+    BlockStopped,
+    CallsMarked,
+    Change,
+    ContentAdded,
+    EventPublished,
+    TurnEnded,
+    TurnStarted,
+)
 
-__all__ = ["DIALECTS", "Dialect", "to_ui_message"]
+__all__ = [
+    "DIALECTS",
+    "BlockStarted",
+    "BlockStopped",
+    "BlocksRetracted",
+    "CallsMarked",
+    "Change",
+    "ContentAdded",
+    "Dialect",
+    "EventPublished",
+    "Reading",
+    "Translator",
+    "TurnEnded",
+    "TurnStarted",
+    "to_ui_message",
+]
 
-
-class Dialect(NamedTuple):
-    """`translator()` makes a function that takes one turn's events, each once and in order."""
-
-    translator: Callable[[], Callable[[Event], list[Event]]]
-    headers: Mapping[str, str]
-
-
-DIALECTS = {
-    "ai-sdk": Dialect(ai_sdk.UiChunks, ai_sdk.HEADERS),
-    "ai-sdk-7": Dialect(partial(ai_sdk.UiChunks, resets_steps=True), ai_sdk.HEADERS),
+DIALECTS: dict[str, Dialect] = {
+    "ai-sdk": AiSdk(),
+    "ai-sdk-7": AiSdk(resets_steps=True),
 }
+"""The names that `dialect=` takes. An application may add its own."""
+
+
+def find_dialect(dialect: str | Dialect | None) -> Dialect | None:
+    """None stands for our own wire."""
+    if dialect is None or isinstance(dialect, Dialect):
+        return dialect
+    if not isinstance(dialect, str) or dialect not in DIALECTS:
+        known = ", ".join(map(repr, DIALECTS))
+        raise UnsupportedFormat(
+            f"{dialect!r} is not a dialect. Use {known}, an instance of a Dialect, "
+            "or None for our wire."
+        )
+    return DIALECTS[dialect]

@@ -9,11 +9,14 @@ Its client throws at a chunk that it cannot place, which loses the rest of the a
   part stays, and the message's metadata names its position.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
 
 from essessey_sync.core.event import Event
 from essessey_sync.core.jsontext import encode
 from essessey_sync.dialects import ui_message as ui
+from essessey_sync.dialects.base import Dialect, Reading, Translator
 from essessey_sync.dialects.ui_layout import Layout
 from essessey_sync.dialects.ui_message import Json
 from essessey_sync.message.accumulator import Accumulator
@@ -30,8 +33,6 @@ from essessey_sync.message.changes import (
 )
 from essessey_sync.message.parsed import AppEvent
 
-HEADERS = {"X-Vercel-AI-UI-Message-Stream": "v1"}
-
 _FINISH_REASONS = {
     "end_turn": "stop",
     "stop_sequence": "stop",
@@ -45,12 +46,21 @@ _RETRACTED = "The call was retracted."
 Chunks = Iterator[Json | bytes]
 
 
-class UiChunks:
-    """Call it with each event of one turn. It returns that event's chunks, as unnamed events."""
+@dataclass(frozen=True)
+class AiSdk(Dialect):
+    resets_steps: bool = False
 
-    def __init__(self, *, resets_steps: bool = False) -> None:
+    headers: ClassVar = {"X-Vercel-AI-UI-Message-Stream": "v1"}
+    is_quick = True
+
+    def translator(self, reading: Reading) -> Translator:
+        return _UiChunks(reading.message, self.resets_steps)
+
+
+class _UiChunks(Translator):
+    def __init__(self, message: Accumulator, resets_steps: bool) -> None:
         self._resets_steps = resets_steps
-        self._message = Accumulator(quiet=True)
+        self._message = message
         self._layout = Layout()
         self._delta_heads: dict[int, bytes] = {}  # By index, for each part that is open.
         self._calls: dict[str, BlockState] = {}
@@ -59,15 +69,19 @@ class UiChunks:
         self._in_step = False
         self._step_is_over = False  # It held a retracted round, so the next block needs another.
 
-    def __call__(self, event: Event) -> list[Event]:
-        events = []
-        for change in self._message.feed(event):
-            if not isinstance(change, ContentAdded):
-                for chunk in self._chunks(change):
-                    events.append(Event("", chunk if isinstance(chunk, bytes) else encode(chunk)))
-            elif head := self._delta_heads.get(change.block.index):
-                events.append(Event("", head + encode(change.content) + b"}"))
-        return events
+    def translate(self, change: Change) -> Sequence[Event]:
+        if not isinstance(change, ContentAdded):
+            return _events(self._chunks(change))
+        head = self._delta_heads.get(change.block.index)
+        return (Event("", head + encode(change.content) + b"}"),) if head else ()
+
+    def rejoin(self) -> Sequence[Event]:
+        self._in_step = False
+        return _events([self._opening()])
+
+    def _opening(self) -> Json:
+        named = {"messageId": self._message.message_id} if self._message.message_id else {}
+        return {"type": "start", **named, "messageMetadata": ui.metadata(self._message)}
 
     def _chunks(self, change: Change) -> Chunks:
         match change:
@@ -80,9 +94,8 @@ class UiChunks:
                 yield from self._retract(blocks)
             case EventPublished(event):
                 yield self._data_part(event)
-            case TurnStarted(message_id):
-                named = {"messageId": message_id} if message_id else {}
-                yield {"type": "start", **named, "messageMetadata": ui.metadata(self._message)}
+            case TurnStarted():
+                yield self._opening()
             case TurnEnded():
                 yield from self._end()
                 yield b"[DONE]"
@@ -206,6 +219,10 @@ class UiChunks:
         else:
             text = message.error and (message.error.message or message.error.type)
             yield {"type": "error", "errorText": text or _CUT_OFF}
+
+
+def _events(chunks: Iterable[Json | bytes]) -> list[Event]:
+    return [Event("", chunk if isinstance(chunk, bytes) else encode(chunk)) for chunk in chunks]
 
 
 def _input_error(call: BlockState, why: str) -> Json:

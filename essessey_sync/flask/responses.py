@@ -6,6 +6,7 @@ from typing import Any
 
 from essessey_sync import sse
 from essessey_sync.core.extras import needs_extra
+from essessey_sync.dialects import Dialect
 from essessey_sync.errors import EssesseyError
 from essessey_sync.flask.host import current_host
 from essessey_sync.wsgi.answer import (
@@ -20,12 +21,15 @@ with needs_extra("flask"):
 
 
 def sse_response(
-    turn_or_source: Streamable, *, resume_url: str | None = None, dialect: str | None = None
+    turn_or_source: Streamable,
+    *,
+    resume_url: str | None = None,
+    dialect: str | Dialect | None = None,
 ) -> Response:
     """Stream a turn from the request's resume point, or any source of events. None gives 204.
 
-    `resume_url` tells a client that started with a POST where to reconnect. With
-    `dialect="ai-sdk"` the turn is sent from its start, as the Vercel AI SDK's UI message stream.
+    `resume_url` tells a client that started with a POST where to reconnect. `dialect` is
+    another client's protocol: a name such as `"ai-sdk"`, or a `Dialect`.
     """
     context = current_host().context
     return make_response(

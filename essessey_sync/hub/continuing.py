@@ -15,6 +15,7 @@ from essessey_sync.hub import failures
 from essessey_sync.hub.job import Job
 from essessey_sync.hub.run import Run
 from essessey_sync.hub.runtime import NewTurn, Runtime
+from essessey_sync.hub.turn_log import TurnLog
 from essessey_sync.message.opening import Answers, Ids, opening_events
 from essessey_sync.message.publisher import mint_id
 from essessey_sync.stores.turns import TurnRecord
@@ -104,6 +105,15 @@ def recovered_part(runtime: Runtime, record: TurnRecord) -> TurnRecord | None:
         parts = (each for each in runtime.store.owned(record.owner_key) if _follows(each, record))
         last = next(parts, None)
     return last
+
+
+def next_log(runtime: Runtime, turn_id: str) -> TurnLog | None:
+    """Return the log of `recovered_part`."""
+    ended = runtime.store.lookup(turn_id)
+    if ended and not ended.ending:  # Its readers here can have the ending before the store.
+        raise Recovering("The answer's process is stopping, and another will go on with it.")
+    part = ended and recovered_part(runtime, ended)
+    return part and runtime.follower.open(part.id)
 
 
 def last_part(runtime: Runtime, record: TurnRecord) -> TurnRecord | None:

@@ -33,6 +33,7 @@ from essessey_sync.hub.reservations import Reservations
 from essessey_sync.hub.run import Run, Services
 from essessey_sync.hub.settings import Settings
 from essessey_sync.hub.timers import timer_service
+from essessey_sync.hub.views import Views
 from essessey_sync.message.parsed import ErrorInfo
 from essessey_sync.message.publisher import Publisher, mint_id
 from essessey_sync.stores.turns import Chunk, Duty, TurnRecord, TurnStore, pack_events
@@ -76,13 +77,19 @@ class Runtime:
         self.follower = Follower(store, settings, health)
         self.readers = Readers(settings)
         self.watches = Watches(store, self.follower, self.readers)
+        self.views = Views(self.readers, settings)
         self.reservations = Reservations(store, settings, self._end_unclaimed)
         self._debts = Debts(store, settings, handlers, lambda: self._keeper.service.wake())
         self._replicator = Replicator(store, settings, health, self._has_runs)
         self._timers = timer_service(self.runs, self._has_runs)
         chores = Chores(
-            lambda: self._has_turns() or self.follower.holds_logs,
-            [self.reservations.tend, self._act_on_notices, self.watches.look_for_new_turns],
+            lambda: self._has_turns() or self.follower.holds_logs or self.views.may_wait_for_parts,
+            [
+                self.reservations.tend,
+                self._act_on_notices,
+                self.watches.look_for_new_turns,
+                self.views.look_for_next_parts,
+            ],
             [self.follower.let_go_of_old_looks, self.watches.close_finished],
         )
         self._keeper: Keeper = Keeper(store, settings, health, self._debts, self._has_turns, chores)
@@ -385,6 +392,7 @@ class Runtime:
         wait_for(lambda: not self.owes_the_store, deadline)
         self._give_up_on_the_store()
         self.watches.close(lambda merger: True)
+        self.views.stop_waiting()
         for join in (self._replicator.service.join, self._timers.join, self._keeper.close):
             join(max(0.1, deadline - time.monotonic()))
         self.store.close()

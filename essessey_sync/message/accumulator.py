@@ -34,14 +34,13 @@ from essessey_sync.message.changes import (
     TurnStarted,
 )
 from essessey_sync.message.parsed import AppEvent, CallState, ErrorInfo, ParsedStream, Status, Usage
+from essessey_sync.message.payloads import decode_delta
 from essessey_sync.message.wire import BLOCK_DELTA
 
 logger = logging.getLogger(__name__)
 
 _LOGGED_SKIPS = 10
 _ENDED = (TurnEnded(),)
-
-_decode_delta = msgspec.json.Decoder(payloads.BlockDelta).decode
 
 
 class Accumulator:
@@ -80,7 +79,7 @@ class Accumulator:
         try:
             if event.event != BLOCK_DELTA:
                 return self._apply(event)
-            payload = _decode_delta(event.data)
+            payload = decode_delta(event.data)
             delta = payload.delta
             block = self.open_blocks.get(payload.index)
             if block is None:

@@ -20,6 +20,14 @@ def is_recovering(event: Event) -> bool:
     return False
 
 
+def carried_events(start: Sequence[Event]) -> int:
+    """Return how many events of a turn repeat earlier parts, given its first."""
+    message = Accumulator(quiet=True)
+    for event in start:
+        message.feed(event)
+    return message.carried.events if message.carried else 0
+
+
 class Joiner:
     """Takes a turn and the parts that recover it, and gives what one unbroken turn would have sent.
 
@@ -27,8 +35,9 @@ class Joiner:
     indexes that follow the reader's. It does no I/O.
     """
 
-    def __init__(self) -> None:
-        self._given: list[Event] = []
+    def __init__(self, message: Accumulator) -> None:
+        """The caller feeds `message` all that it is given, before the next part begins."""
+        self._message = message
         self._error: Event | None = None  # Held back until the next part has replaced it.
         self._opening: list[Event] = []
         self._next_part = Accumulator(quiet=True)
@@ -37,14 +46,11 @@ class Joiner:
 
     def feed(self, event: Event) -> Sequence[Event]:
         if self._error is not None:
-            events = self._take_opening(event)
-        elif event.event == wire.ERROR and is_recovering(event):
+            return self._take_opening(event)
+        if event.event == wire.ERROR and is_recovering(event):
             self._error, self._opening, self._next_part = event, [], Accumulator(quiet=True)
             return ()
-        else:
-            events = [event if self._offset is None else self._renumbered(event)]
-        self._given += events
-        return events
+        return (event if self._offset is None else self._renumbered(event),)
 
     def finish(self) -> Sequence[Event]:
         """The source is over. If no part came after an error, the error stands."""
@@ -57,11 +63,8 @@ class Joiner:
         if carried is None or len(self._opening) < carried.events:
             return []
         self._error = None
-        had = Accumulator(quiet=True)
-        for earlier in self._given:
-            had.feed(earlier)
+        had = self._message
         if not (had.started or had.blocks):
-            self._given = []
             return self._opening
         self._common = []
         for old, new in zip(had.blocks.values(), self._next_part.blocks.values(), strict=False):
@@ -96,10 +99,13 @@ class Joiner:
 
 
 def joined(events: Iterable[Event]) -> Generator[Event, None, None]:
-    joiner = Joiner()
+    message = Accumulator(quiet=True)
+    joiner = Joiner(message)
     try:
         for event in events:
-            yield from joiner.feed(event)
+            for given in joiner.feed(event):
+                message.feed(given)
+                yield given
     finally:
         close_if_closable(events)
     yield from joiner.finish()

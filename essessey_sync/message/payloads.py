@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from essessey_sync.message.parsed import CallState
 
@@ -17,6 +17,9 @@ class Content(Struct, gc=False):
 class BlockDelta(Struct, gc=False):
     index: int
     delta: Content
+
+
+decode_delta = json.Decoder(BlockDelta).decode
 
 
 class BlockStart(Struct):

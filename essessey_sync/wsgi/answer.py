@@ -3,12 +3,14 @@
 import logging
 import random
 import time
+from collections.abc import Iterable
 from importlib.resources import files
 from typing import NamedTuple
 
 from essessey_sync import sse
+from essessey_sync.core.event import Event
 from essessey_sync.core.jsontext import encode
-from essessey_sync.core.protocols import Encoding
+from essessey_sync.dialects import Dialect, find_dialect
 from essessey_sync.errors import (
     BadAnswer,
     CannotResume,
@@ -28,7 +30,6 @@ from essessey_sync.hub.host import Request
 from essessey_sync.hub.turn import NoTurn, Turn
 from essessey_sync.hub.watch import Watch
 from essessey_sync.message.publisher import Context
-from essessey_sync.wsgi.dialects import framing_for
 from essessey_sync.wsgi.reader import Streamable, check_streamable, is_started_by, open_reader
 from essessey_sync.wsgi.request import (
     HAS_ROOM,
@@ -67,30 +68,30 @@ def stream_answer(
     *,
     context: Context,
     resume_url: str | None,
-    dialect: str | None = None,
+    dialect: str | Dialect | None = None,
 ) -> Answer:
-    """Answer with a turn from its resume point, or with any source. `context` is for a spawn."""
+    """Answer with a turn from its resume point, or with any source."""
     check_streamable(what)
     request = read_request(environ)
-    framing = framing_for(dialect)
-    headers = {**sse.HEADERS, **framing.headers}
+    dialect = find_dialect(dialect)
+    headers = {**sse.HEADERS, **(dialect.headers if dialect else {})}
     if resume_url:
         headers["Content-Location"] = resume_url
     warn_of_sync_worker(environ)
     try:
-        body = _body(
-            environ,
-            request,
-            what,
-            context,
-            framing.encoding,
-            has_ids=dialect is None,
-            has_resume_url=bool(resume_url),
-        )
+        if isinstance(what, NoTurn) and request.method == "HEAD":
+            source: Iterable[Event] | None = []
+        else:
+            source = open_reader(
+                request, what, context, dialect=dialect, has_resume_url=bool(resume_url)
+            )
+        if source is None:
+            source = list(dialect.nothing_to_send()) if dialect else []
+            if not source:
+                return Answer(204, dict(_NO_STORE), b"")
+        body = _body(environ, request, what, source)
     except (CannotResume, Unavailable) as error:
         return error_answer(environ, error)
-    if body is None:
-        return Answer(204, dict(_NO_STORE), b"")
     if isinstance(what, Turn | Watch):
         headers |= _resuming_headers(what, body.heartbeat)
     if request.method == "HEAD":
@@ -107,28 +108,16 @@ def _resuming_headers(what: Turn | Watch, heartbeat: float) -> dict[str, str]:
 
 
 def _body(
-    environ: Environ,
-    request: Request,
-    what: Streamable,
-    context: Context,
-    encoding: Encoding,
-    *,
-    has_ids: bool,
-    has_resume_url: bool,
-) -> sse.Body | None:
-    if isinstance(what, NoTurn) and request.method == "HEAD":
-        return sse.body([])
-    source = open_reader(request, what, context, has_ids=has_ids, has_resume_url=has_resume_url)
-    if source is None:
-        return None
+    environ: Environ, request: Request, what: Streamable, source: Iterable[Event]
+) -> sse.Body:
     if not (isinstance(what, Turn | Watch) and isinstance(source, Cursor)):
-        return sse.body(source, encoding=encoding)
+        return sse.body(source)
     if not is_started_by(request, what) and HAS_ROOM in environ and not environ[HAS_ROOM]():
         source.close()
         raise TooManyReaders("This worker has no descriptors left for another reader.")
     if STREAMS_A_TURN in environ:
         environ[STREAMS_A_TURN]()
-    return sse.body(source, heartbeat=source.settings.heartbeat, encoding=encoding)
+    return sse.body(source, heartbeat=source.settings.heartbeat)
 
 
 def error_body(code: str, message: str) -> bytes:

@@ -1,12 +1,20 @@
 """Opening what a view passed for the request's reader, the same way for SSE and WebSocket."""
 
 from collections.abc import Iterable
+from functools import partial
 
 from essessey_sync.core.event import Event
 from essessey_sync.core.protocols import close_if_closable
+from essessey_sync.dialects.base import Dialect
+from essessey_sync.dialects.sources import translated
+from essessey_sync.dialects.translation import Form
+from essessey_sync.errors import UnsupportedFormat
+from essessey_sync.hub import continuing
+from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.host import Request
 from essessey_sync.hub.turn import Turn
 from essessey_sync.hub.watch import Watch
+from essessey_sync.message.joining import carried_events
 from essessey_sync.message.publisher import Context
 from essessey_sync.message.spawn import SpawnedTurn
 
@@ -35,26 +43,45 @@ def open_reader(
     what: Streamable,
     context: Context,
     *,
-    has_ids: bool = True,
+    dialect: Dialect | None = None,
     has_resume_url: bool = False,
 ) -> Iterable[Event] | None:
-    """Return the events to send, or None if there will be none. `context` is for a spawn."""
+    """Return the events to send, or None if there will be none.
+
+    `context` is for a spawn, and for a dialect that is not quick.
+    """
+    form = Form(dialect)
     if isinstance(what, Turn):
-        # The request that started a turn is never refused, or its client would start another.
-        is_start = is_started_by(request, what)
-        after = request.last_event_id if has_ids and not is_start else None
-        cursor = what.open_cursor(after, limited=not is_start)
-        cursor.resumable = has_ids and (
-            has_resume_url or (request.method == "GET" and not is_start)
-        )
-        return None if cursor.log is None else cursor
+        return _open_turn(request, what, form, context, has_resume_url)
     if isinstance(what, Watch):
+        if not form.resumes:
+            raise UnsupportedFormat(
+                "A watch needs our wire, or a dialect whose client reconnects by itself."
+            )
         cursor = what.events(request.last_event_id)
         cursor.resumable = True
-        return cursor
-    if repeats_a_spawn(request, what):
+        return what.runtime.views.of_watch(cursor, form, context)
+    if what is None or repeats_a_spawn(request, what):
         close_if_closable(what)
         return None
     if isinstance(what, SpawnedTurn):
         what.use_context(context)
-    return what
+    return translated(what, form)
+
+
+def _open_turn(
+    request: Request, turn: Turn, form: Form, context: Context, has_resume_url: bool
+) -> Cursor | None:
+    # The request that started a turn is never refused, or its client would start another.
+    is_start = is_started_by(request, turn)
+    after = request.last_event_id if form.resumes and not is_start else None
+    cursor = turn.open_cursor(after, limited=not is_start)
+    if (log := cursor.log) is None:
+        return None
+    cursor.resumable = form.resumes and (
+        has_resume_url or (request.method == "GET" and not is_start)
+    )
+    if is_start and not form.resumes and request.method != "GET":
+        cursor.position = carried_events(log.events[:1])  # Its client has the earlier parts.
+    runtime = turn.runtime
+    return runtime.views.of_turn(cursor, form, context, partial(continuing.next_log, runtime))

@@ -9,16 +9,16 @@ from flask import Flask
 
 from essessey_sync import Event, UnsupportedFormat, reassemble, spawn
 from essessey_sync.dialects import to_ui_message
-from essessey_sync.dialects.ai_sdk import UiChunks
 from essessey_sync.flask import FlaskHub, sse_response
+from essessey_sync.message.deltas import merge_deltas
 from essessey_sync.sse import SSESource
 from tests.support.corpus import ROOT
+from tests.support.dialects import translate
 from tests.support.turns import published, rich_turn
 
 
 def chunks(events):
-    translate = UiChunks()
-    return [out.json() for event in events for out in translate(event) if out.data != b"[DONE]"]
+    return [out.json() for out in translate(events, "ai-sdk") if out.data != b"[DONE]"]
 
 
 def of(kind, events):
@@ -139,7 +139,7 @@ def test_a_reader_gets_the_whole_turn_whatever_resume_point_it_sends(app):
         response = sse_response(hub.get("c", owner=1), dialect="ai-sdk")
     assert not response.response.source.resumable
     *sent, _ = SSESource(response.get_data())
-    assert [json.loads(event.data) for event in sent] == chunks(events)
+    assert [json.loads(event.data) for event in sent] == chunks(merge_deltas(events))
 
 
 def test_an_unknown_dialect_is_an_error_that_lists_the_known_ones(app):

@@ -14,8 +14,8 @@ from essessey_sync import (
 )
 from essessey_sync.core.jsontext import MAX_DEPTH
 from essessey_sync.dialects import to_ui_message
-from essessey_sync.dialects.ai_sdk import UiChunks
 from tests.message import events as wire
+from tests.support.dialects import translate
 from tests.support.turns import published
 
 
@@ -71,7 +71,7 @@ def test_text_that_nests_too_deeply_stays_text_and_its_call_is_not_run(depth):
     )
     assert [call.id for call in message.runnable_tool_calls] == ["b"]
     assert to_ui_message(message.to_dict())["parts"][-1]["output"] == nested_text(depth)
-    assert list(map(UiChunks(), events))[-1][-1].data == b"[DONE]"
+    assert translate(events, "ai-sdk")[-1].data == b"[DONE]"
 
 
 def test_brackets_in_strings_and_side_by_side_are_not_depth():
