@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 class Outlet:
     """The publisher's sink. The publisher's lock guards it."""
 
+    __slots__ = ("_log", "_max_bytes", "_room", "withheld")
+
     def __init__(self, log: TurnLog, max_bytes: int) -> None:
         self.withheld: list[Event] | None = None  # Once it is a list, it takes the last events.
         self._log = log
