@@ -19,6 +19,17 @@ class Audience:
     The pump alone calls the public methods.
     """
 
+    __slots__ = (
+        "_delivered",
+        "_heard_at",
+        "_heartbeat",
+        "_lock",
+        "_log",
+        "_on_change",
+        "_pacer",
+        "connections",
+    )
+
     def __init__(
         self,
         log: TurnLog,

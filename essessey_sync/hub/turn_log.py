@@ -17,6 +17,7 @@ from essessey_sync.message.parsed import ParsedStream
 logger = logging.getLogger(__name__)
 
 _LEAST_FRAME_BYTES = 64
+_NOTHING_READ = -1, (b"", 0)
 _MAX_REMEMBERED_BYTES = 16 * 1024
 
 
@@ -148,7 +149,7 @@ class Rendering:
         self._lock = threading.Lock()  # Gives the encoder each event once, in order.
         self._frames = PackedList(bytes)
         self._failed = False  # For good: the encoder has state, so it cannot be tried again.
-        self._last_read = -1, (b"", 0)  # Live readers all ask for the same.
+        self._last_read = _NOTHING_READ  # Several live readers all ask for the same.
 
     def encode_until(self, stop: int) -> list[bytes]:
         """Return the frames that this call has made."""
@@ -175,13 +176,14 @@ class Rendering:
         if stop - start > 1:
             stop = min(stop, start + max_bytes // _LEAST_FRAME_BYTES + 1)
         ready = self.encode_until(stop) if frames.length < stop else []
-        if len(ready) != stop - start or self._failed:
+        is_first = len(ready) == stop - start and not self._failed
+        if not is_first:
             ready = frames.between(start, min(stop, frames.length))
             if not ready:
                 raise CannotResume("The turn has an event that cannot be encoded.")
         if len(ready) > 1 and sum(map(len, ready)) > max_bytes:
             del ready[bisect_left(list(accumulate(map(len, ready))), max_bytes) + 1 :]
         found = b"".join(ready), start + len(ready)
-        if len(found[0]) <= _MAX_REMEMBERED_BYTES:
+        if not is_first and len(found[0]) <= _MAX_REMEMBERED_BYTES:
             self._last_read = start, found
         return found

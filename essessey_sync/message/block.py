@@ -1,6 +1,7 @@
 """The writing end of one content block."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 from msgspec import Raw
@@ -14,6 +15,7 @@ from essessey_sync.message.outbox import Outbox
 from essessey_sync.message.wire import BLOCK_DELTA, MAX_DELTA_CHARS
 
 _has_surrogate = re.compile("[\ud800-\udfff]").search
+_delta_template = lru_cache(256)(wire.delta_template)  # Shared, to stay in the CPU's cache.
 
 
 class Block(Closing):
@@ -24,7 +26,7 @@ class Block(Closing):
     def __init__(self, outbox: Outbox, state: BlockState) -> None:
         self._outbox = outbox
         self._state = state
-        self._template = state.delta_type and wire.delta_template(state.index, state.delta_type)
+        self._template = state.delta_type and _delta_template(state.index, state.delta_type)
         self._half_pair = ""  # A high surrogate that waits for the next chunk.
 
     @property

@@ -35,6 +35,14 @@ class BodyParser:
         self._sse = SSEParser(_MAX_FRAME_BYTES, _is_whole)
         self._document = bytearray()  # Lines outside the framing, which may add up to JSON.
 
+    @property
+    def held_bytes(self) -> int:
+        return len(self._document) + self._sse.held_bytes
+
+    @property
+    def is_between_frames(self) -> bool:
+        return self._sse.is_between_events and not self._document
+
     def feed(self, chunk: bytes) -> list[Event]:
         """Return the frames that the next chunk completes."""
         frames: list[Event] = []

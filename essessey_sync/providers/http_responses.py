@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack, ExitStack
 from typing import Any
 
+from essessey_sync.core.packed_list import PackedList
 from essessey_sync.errors import UpstreamError
 from essessey_sync.providers.arguments import parse_json
 from essessey_sync.providers.failures import reported
@@ -51,11 +52,11 @@ def body_keeper(
     """
     if not hasattr(upstream, "_raw_stream"):
         return None
-    body = bytearray()
-    cleanup.callback(lambda: setattr(response, "_content", bytes(body)))
+    body = PackedList(bytes)
+    cleanup.callback(lambda: setattr(response, "_content", b"".join(body)))
 
     def keep(chunk: bytes) -> bytes:
-        body.extend(chunk)
+        body.append(chunk)
         return chunk
 
     return keep

@@ -52,6 +52,8 @@ class Attempt:
     `fail` any exception, from these or from the upstream. One thread uses it at a time.
     """
 
+    __slots__ = ("_begun", "_fed", "_format", "_pub", "_reader")
+
     def __init__(self, pub: Publisher, format: str | None = None) -> None:
         self._pub = pub
         self._format = format
@@ -78,6 +80,10 @@ class Attempt:
             if self._format is None:
                 self._reader = agent_reader(self._pub, item) or self._reader
         return self._reader.feed(item)
+
+    def held_bytes(self) -> int:
+        """How many of the bytes that were fed wait for the end of their frame."""
+        return self._reader.body.held_bytes if isinstance(self._reader, RoundReader) else 0
 
     def finish(self) -> Round:
         return self._reader.finish()

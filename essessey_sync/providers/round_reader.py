@@ -15,12 +15,14 @@ from essessey_sync.providers.fields import MalformedFrame
 from essessey_sync.providers.formats import FORMATS, detect_format, format_named
 from essessey_sync.providers.payloads import KEEP_ALIVES, Signal, from_frame, from_object
 from essessey_sync.providers.round_writer import RoundWriter
+from essessey_sync.providers.shortcuts import Shortcut
 from essessey_sync.providers.translator import Json, Translator
 
 logger = logging.getLogger(__name__)
 
 _BYTES = (bytes, bytearray, memoryview)
 _MAX_UNRECOGNISED = 16
+_MAX_MISSES = 16  # Then the host's frames are taken to be unusual, and no shortcut is tried.
 _LOGGED_SKIPS = 10
 
 
@@ -45,12 +47,28 @@ class RoundReader:
     If either raises, or the upstream does, call `abandon`. One thread uses it at a time.
     """
 
+    __slots__ = (
+        "_done",
+        "_ended",
+        "_expected",
+        "_misses",
+        "_pub",
+        "_shortcut",
+        "_skipped",
+        "_translator",
+        "_unrecognised",
+        "body",
+        "writer",
+    )
+
     def __init__(self, pub: Publisher, format: str | None = None) -> None:
         self.writer = RoundWriter(pub)
         self._pub = pub
         self._expected = format
-        self._body = BodyParser()
+        self.body = BodyParser()
         self._translator: Translator | None = None
+        self._shortcut: Shortcut | None = None
+        self._misses = 0  # How many chunks in a row a shortcut took nothing of.
         self._unrecognised = 0
         self._skipped = 0
         self._ended = False  # An end marker came.
@@ -58,25 +76,34 @@ class RoundReader:
 
     def feed(self, item: Any) -> bool:
         """Take the body's next bytes, or one decoded chunk. Returns whether the answer is over."""
+        if (shortcut := self._shortcut) is not None and type(item) is bytes:
+            rest = shortcut.take(item)
+            self._misses = self._misses + 1 if len(rest) == len(item) else 0
+            if not rest:
+                return False
+            item = rest
+        self._shortcut = None
         self._pub.raise_if_cancelled()  # Keep-alives publish nothing, so nothing else would raise.
         if not isinstance(item, _BYTES):
             self._take(from_object(item))
             return self._ended
         try:
-            frames = self._body.feed(item)  # type: ignore[arg-type]
+            frames = self.body.feed(item)  # type: ignore[arg-type]
         except EventTooLarge as error:
             raise UpstreamError("A frame of the provider's stream is too large.") from error
         for frame in frames:
             self._take(from_frame(frame))
             if self._ended:
-                break
+                return True
+        if self._translator and self._misses < _MAX_MISSES and self.body.is_between_frames:
+            self._shortcut = self._translator.shortcut()
         return self._ended
 
     def finish(self) -> Round:
         """End the round. Raises `UpstreamError` if the answer is not whole."""
         self._pub.raise_if_cancelled()
         skipped_before_end = self._skipped
-        for frame in self._body.end():
+        for frame in self.body.end():
             if not self._ended:
                 self._take(from_frame(frame))
         translator = self._translator

@@ -28,20 +28,20 @@ class Part:
         self.closed = False
         self.held = False  # It may never be published.
         self._writer = writer
-        self._block: Block | None = None
+        self.block: Block | None = None
 
     def begin(self) -> Block:
-        if self._block is None:
+        if self.block is None:
             self.keep(**self._writer.for_next_block)
             self._writer.for_next_block = {}
             kept = {PROVIDER: self.kept} if self.kept else {}
-            self._block = self._writer.pub.open_block(self.start | kept)
-            self._writer.indexes.append(self._block.index)
-        return self._block
+            self.block = self._writer.pub.open_block(self.start | kept)
+            self._writer.indexes.append(self.block.index)
+        return self.block
 
     def write(self, chunk: str) -> None:
         if chunk:
-            (self._block or self.begin()).write(chunk)
+            (self.block or self.begin()).write(chunk)
 
     def extend(self, field: str, text: str) -> None:
         """Append to a string field of a provider's own block, in events of a bounded size."""
@@ -54,13 +54,13 @@ class Part:
         if data:
             model = {"model": self._writer.model} if self._writer.model else {}
             self.kept = {"format": self._writer.format, **model, **self.kept, **data}
-            if self._block is not None:
-                self._block.delta({"type": "provider_delta", PROVIDER: self.kept})
+            if self.block is not None:
+                self.block.delta({"type": "provider_delta", PROVIDER: self.kept})
 
     def close(self) -> None:
         self.closed = True
-        if self._block is not None:
-            self._block.close()
+        if self.block is not None:
+            self.block.close()
 
 
 class Call(Part):
@@ -105,14 +105,14 @@ class Call(Part):
 
     def announce(self, name: object) -> None:
         """Start the block, the first time that there is a name."""
-        if name and self._block is None:
+        if name and self.block is None:
             self.start["name"] = str(name)
             if not self.held:
                 self.begin()
 
     def begin(self) -> Block:
-        if self._block is not None:
-            return self._block
+        if self.block is not None:
+            return self.block
         self.held = False
         self.start["id"] = mend_surrogates(self.id)
         if not self.id or self._writer.pub.has_tool_call(self.id):
@@ -125,8 +125,8 @@ class Call(Part):
         if chunk:
             if type(chunk) is not str:
                 raise TypeError("Arguments are text.")
-            if self._arguments.add(chunk) and self._block is not None:
-                self._block.write(chunk)
+            if self._arguments.add(chunk) and self.block is not None:
+                self.block.write(chunk)
 
     def report_loss(self) -> None:
         """Tell every reader that the call must not be run."""
@@ -136,8 +136,8 @@ class Call(Part):
         if self.closed:
             return
         rest = self._arguments.settle()
-        if self._block is not None:
-            self._block.write(rest)
+        if self.block is not None:
+            self.block.write(rest)
         if not (self.held and self._repeats()):
             if self.lost if self.name else not self.empty:
                 self.report_loss()
@@ -183,13 +183,15 @@ class RoundWriter:
         """Publish more of the answer. A section in think tags at its start is thinking."""
         if not chunk:
             return
-        part = self._prose
-        if not self._tags.passed:
-            self._write_pieces(self._tags.feed(chunk))
-        elif part is not None and part.start["type"] == "text":  # Spares a call for each token.
-            part.write(chunk)
-        else:
+        if self._tags.passed:
             self.prose("text").write(chunk)
+        else:
+            self._write_pieces(self._tags.feed(chunk))
+
+    def running_text(self) -> Block | None:
+        """Return the block that `write_text` would write to as things stand, if it has begun."""
+        part = self._prose
+        return part.block if part and self._tags.passed and part.start["type"] == "text" else None
 
     def flush_text(self) -> None:
         """Publish the text that was held back in case it began a tag."""

@@ -7,6 +7,7 @@ from essessey_sync.core.jsontext import as_text
 from essessey_sync.message.parsed import Usage
 from essessey_sync.providers.fields import Json as Json
 from essessey_sync.providers.round_writer import RoundWriter
+from essessey_sync.providers.shortcuts import Shortcut
 
 
 class Translator(ABC):
@@ -42,6 +43,10 @@ class Translator(ABC):
     def finished(self, *, done: bool, torn: bool) -> bool:
         """Whether the answer is all here. `done`: `[DONE]` came; `torn`: it ended in mid-frame."""
         return self.ended or self.provider_stop is not None
+
+    def shortcut(self) -> Shortcut | None:
+        """Return a short way for more of the block that is being written, if there is one."""
+        return None
 
     def identify(self, response: Json) -> None:
         self.provider_id = self.provider_id or str(response.get(self.id_field) or "")

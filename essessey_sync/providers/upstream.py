@@ -1,17 +1,18 @@
-"""Pulling from a synchronous upstream, on the producer's thread.
+"""Pulling from a synchronous upstream: on the producer's thread, or on the shared one if it can.
 
 An SDK's stream is read through its HTTP response where possible. The SDKs hide `[DONE]`, which
 is all that tells some hosts' finished answers from cut-off ones, and they give up at a bad frame.
 """
 
 import logging
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from itertools import islice
 from typing import Any, Protocol
 
 from essessey_sync.core.protocols import close_if_closable
 from essessey_sync.message.publisher import Publisher
+from essessey_sync.providers import response_socket
 from essessey_sync.providers.failures import FINISHED_RESPONSE, NotAStream, blaming_upstream
 from essessey_sync.providers.http_responses import (
     ERROR_CHUNKS,
@@ -21,6 +22,8 @@ from essessey_sync.providers.http_responses import (
     reads_body,
     refusal,
 )
+from essessey_sync.providers.plain_body import plain_body
+from essessey_sync.providers.reading_thread import reading_thread
 from essessey_sync.providers.response_socket import ResponseSocket
 from essessey_sync.sse.parser import file_chunks
 
@@ -34,6 +37,8 @@ class Reader(Protocol):
 
     def feed(self, item: Any) -> bool: ...
 
+    def held_bytes(self) -> int: ...
+
 
 def read(pub: Publisher, upstream: Any, reader: Reader) -> None:
     """Feed `reader` until it has the whole answer or `upstream` ends. Close it in any case."""
@@ -41,9 +46,7 @@ def read(pub: Publisher, upstream: Any, reader: Reader) -> None:
         with blaming_upstream(pub):
             source = _Source(pub, upstream, cleanup)
         reader.begin()
-        items = cleanup.enter_context(closing(source.items()))
-        if any(map(reader.feed, items)) and source.connection is not None:
-            source.connection.drain(items)
+        source.feed_to(reader)
 
 
 def is_readable(upstream: object) -> bool:
@@ -67,12 +70,29 @@ class _Source:
     """An opened upstream. `cleanup` closes it, whether or not it was read."""
 
     def __init__(self, pub: Publisher, upstream: Any, cleanup: ExitStack) -> None:
-        self.connection: ResponseSocket | None = None
+        self._connection: ResponseSocket | None = None
+        self._response: Any = None  # Set if the items are just the bytes of this httpx response.
+        self._keep: Callable[[bytes], bytes] | None = None
         self._pub = pub
         self._cleanup = cleanup
         self._items = self._open(upstream)
 
-    def items(self) -> Generator[Any, None, None]:
+    def feed_to(self, reader: Reader) -> None:
+        keep = self._keep
+        feed = reader.feed if keep is None else lambda chunk: reader.feed(keep(chunk))
+        can_share = self._response is not None and not self._pub.may_block
+        if can_share and (shared := reading_thread()) and (body := plain_body(self._response)):
+            if shared.read(body, feed, reader.held_bytes):
+                body.drain(response_socket.DRAIN_SECONDS)
+            else:
+                with blaming_upstream(self._pub):
+                    body.raise_if_failed()
+            return
+        items = self._cleanup.enter_context(closing(self._blamed_items()))
+        if any(map(feed, items)) and self._connection is not None:
+            self._connection.drain(items)
+
+    def _blamed_items(self) -> Generator[Any, None, None]:
         with blaming_upstream(self._pub):
             for item in self._items:  # noqa: UP028 (`yield from` would close them out of turn)
                 yield item
@@ -91,8 +111,8 @@ class _Source:
         self._cleanup.callback(_close, upstream)
         response = http_response(upstream)
         if response is not None:
-            self.connection = self._cleanup.enter_context(ResponseSocket(response))
-            self._cleanup.enter_context(self._pub.on_cancel(self.connection.interrupt))
+            self._connection = self._cleanup.enter_context(ResponseSocket(response))
+            self._cleanup.enter_context(self._pub.on_cancel(self._connection.interrupt))
         items = self._open_items(upstream, response)
         if is_refusal(upstream):
             raise refusal(upstream, islice(items, ERROR_CHUNKS))
@@ -102,12 +122,13 @@ class _Source:
         items: Iterator[Any]
         if hasattr(upstream, "iter_bytes"):
             items = upstream.iter_bytes()
+            if upstream is response or reads_body(upstream, response):
+                self._response = response
         elif hasattr(upstream, "iter_content"):
             items = upstream.iter_content(None)
         elif reads_body(upstream, response):
-            items = response.iter_bytes()
-            if keep := body_keeper(upstream, response, self._cleanup):
-                items = map(keep, items)
+            items, self._response = response.iter_bytes(), response
+            self._keep = body_keeper(upstream, response, self._cleanup)
         elif (items := file_chunks(upstream) or iter(upstream)) is not upstream:
             self._cleanup.callback(_close, items)
         return items

@@ -93,6 +93,16 @@ class SSEParser:
         self._untested_data: bytes | None = None  # Its only data line, until `is_whole` sees it.
         self._line = bytearray()
 
+    @property
+    def held_bytes(self) -> int:
+        """How much there is of an event that is not whole yet."""
+        return len(self._line) + len(self._data)
+
+    @property
+    def is_between_events(self) -> bool:
+        """Whether a whole event that came next could be left out with no effect on the others."""
+        return self._between_events and self._head is None and not self._after_cr
+
     def parse(self, chunks: Iterable[bytes]) -> Iterator[Event]:
         """Yield the events that the next chunks complete. Exhaust this before the next call."""
         for chunk in chunks:

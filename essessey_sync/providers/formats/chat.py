@@ -9,6 +9,7 @@ from essessey_sync.providers.formats.chat_calls import CallRouter
 from essessey_sync.providers.formats.chat_extras import Extras
 from essessey_sync.providers.formats.chat_reasoning import Reasoning, write_content
 from essessey_sync.providers.round_writer import Call, RoundWriter
+from essessey_sync.providers.shortcuts import ChatText, Shortcut
 from essessey_sync.providers.translator import Translator, count, inclusive_usage
 
 NAME = "openai-chat"
@@ -48,6 +49,10 @@ class ChatTranslator(Translator):
         if "citations" in payload or "search_results" in payload:  # Repeated on every chunk.
             found = payload.get("search_results") or payload.get("citations")
             self._sources = found or self._sources
+
+    def shortcut(self) -> Shortcut | None:
+        block = self.writer.running_text()
+        return ChatText(block) if block and self.model else None
 
     def finished(self, *, done: bool, torn: bool) -> bool:
         return done or self.provider_stop is not None

@@ -16,6 +16,7 @@ from essessey_sync.providers.fields import (
 )
 from essessey_sync.providers.finish_reasons import stop_reason_for
 from essessey_sync.providers.round_writer import PROVIDER, Call, Part, RoundWriter
+from essessey_sync.providers.shortcuts import MessagesProse, Shortcut
 from essessey_sync.providers.translator import Translator, count
 
 NAME = "anthropic"
@@ -65,6 +66,12 @@ class MessagesTranslator(Translator):
                 self._update(delta, payload.get("usage"))
             case wire.MESSAGE_STOP:
                 self.ended = True
+
+    def shortcut(self) -> Shortcut | None:
+        index, part = next(reversed(self._open.items()), (None, None))
+        if part is None or part.block is None or part.start["type"] not in ("text", "thinking"):
+            return None
+        return MessagesProse(part.block, (index, part.start["type"]))
 
     def conclude(self) -> str:
         if self._container:

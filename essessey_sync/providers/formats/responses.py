@@ -1,6 +1,7 @@
 """Reading OpenAI's Responses API."""
 
 from collections import defaultdict
+from io import StringIO
 
 from essessey_sync.providers.arguments import parse_json
 from essessey_sync.providers.fields import (
@@ -16,6 +17,7 @@ from essessey_sync.providers.fields import (
 from essessey_sync.providers.finish_reasons import stop_reason_for
 from essessey_sync.providers.formats.chat_reasoning import readable
 from essessey_sync.providers.round_writer import Call, Part, RoundWriter
+from essessey_sync.providers.shortcuts import ResponsesText, Shortcut
 from essessey_sync.providers.translator import Translator, argument_text, count, inclusive_usage
 
 NAME = "openai-responses"
@@ -43,17 +45,17 @@ class _Item:
         self.part = part
         self.call_id: object = None
         self.done = False
-        self.pieces: list[str] = []
+        self.sent = StringIO()
         self.mid_part = False  # Deltas have come since the last `.done`.
 
     def write(self, text: str) -> None:
         if self.part is not None and not self.done:
             self.part.write(text)
-            self.pieces.append(text)
+            self.sent.write(text)
 
     def catch_up(self, whole: str) -> None:
         """Publish whatever part of the final text the deltas left out."""
-        sent = "".join(self.pieces)
+        sent = self.sent.getvalue()
         if whole.startswith(sent):
             self.write(whole[len(sent) :])
         if isinstance(self.part, Call) and whole:
@@ -65,6 +67,7 @@ class ResponsesTranslator(Translator):
         super().__init__(writer)
         self._items: dict[str, list[_Item]] = defaultdict(list)  # By kind.
         self._by_key: dict[object, _Item] = {}  # By id and by output index.
+        self._last_text: tuple[_Item, _Keys] | None = None  # If the last payload was some text.
         self._refused = False
         self._stored = False
         # An item's id goes back only with the reasoning before it, and the reverse.
@@ -75,6 +78,7 @@ class ResponsesTranslator(Translator):
         return str(payload.get("type")).startswith("response.")
 
     def feed(self, payload: Json) -> None:
+        self._last_text = None
         subject, _, step = string(payload.get("type")).removeprefix("response.").rpartition(".")
         if subject in _STREAMED:
             self._content(subject, step, payload)
@@ -100,6 +104,12 @@ class ResponsesTranslator(Translator):
             if step in _ENDINGS:
                 self._end(response, "completed" if step == "done" else step)
 
+    def shortcut(self) -> Shortcut | None:
+        if self._last_text is None:
+            return None
+        item, keys = self._last_text
+        return ResponsesText(item, keys) if self._find("message", keys) is item else None
+
     def conclude(self) -> str:
         reason = stop_reason_for(self.provider_stop, unfamiliar="max_tokens")  # It is incomplete.
         return "refusal" if self._refused and reason == "end_turn" else reason
@@ -111,6 +121,8 @@ class ResponsesTranslator(Translator):
             if item.done and item.kind not in _CALLS:
                 item = self._add({"type": item.kind}, _keys(payload))
             item.write(required(payload, "delta"))
+            if subject == "output_text":
+                self._last_text = item, _keys(payload)
         elif isinstance(item.part, Call):
             item.catch_up(argument_text(payload.get("arguments")))
         elif not item.mid_part:

@@ -1,0 +1,217 @@
+"""Reading an httpx response's body without blocking. Every use of httpx's internals for that.
+
+httpx's own HTTP parser, h11, stays in charge of the body. It is only spared the chunks that come
+whole, and as it never learns of those, its state stays true and the connection can be used again.
+"""
+
+import re
+import socket
+import ssl
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from types import FunctionType
+from typing import Any
+
+READ_BYTES = 4096  # Small, since this much of gzip can already stand for 4 MB.
+_MAX_READS = 64
+_PACKAGES = ("httpx", "httpx2", "httpcore", "httpcore2", "anthropic")
+_ENCODINGS = ("identity", "gzip", "deflate")  # Others can expand without a useful bound.
+_ERROR_TRANSLATOR = "ResponseBody"  # Anthropic's SDK adds it, to raise errors of its own.
+# From the response inwards: each object's class, the methods that a body passes through, and where
+# it keeps the next object.
+_LAYERS = (
+    ("Response", ("iter_bytes", "iter_raw"), "stream"),
+    (_ERROR_TRANSLATOR, ("__iter__",), "_body"),
+    ("BoundSyncStream", ("__iter__",), "_stream"),
+    ("ResponseStream", ("__iter__",), "_httpcore_stream"),
+    ("PoolByteStream", ("__iter__",), "_stream"),
+    ("HTTP11ConnectionByteStream", ("__iter__",), "_connection"),
+    ("HTTP11Connection", ("_receive_response_body", "_receive_event"), "_network_stream"),
+    ("SyncStream", ("read",), "_sock"),
+)
+_NOTHING_YET = (ssl.SSLWantReadError, BlockingIOError, ssl.SSLWantWriteError)
+_fileno = socket.socket.fileno
+_chunk_size = re.compile(rb"([0-9a-fA-F]{1,8})\r\n").match
+
+
+def plain_body(response: Any) -> "PlainBody | None":
+    """Take over the body if it is unread, chunked, and provably seen by nobody else."""
+    layers = [response]
+    for name, methods, inner in _LAYERS:
+        if _is_untouched(layers[-1], name, methods):
+            layers.append(getattr(layers[-1], inner, None))
+        elif name != _ERROR_TRANSLATOR:
+            return None
+    *_, connection, _, sock = layers
+    with suppress(AttributeError, KeyError, RuntimeError):  # The internals have changed.
+        if (
+            f"{type(sock).__module__}.{type(sock).__name__}" in ("socket.socket", "ssl.SSLSocket")
+            and not (response.is_stream_consumed or response.is_closed)
+            and response.headers.get("transfer-encoding") == "chunked"
+            and response.headers.get("content-encoding", "identity") in _ENCODINGS
+            and response.status_code == 200
+            and response.request.method != "HEAD"
+            and "trace" not in response.request.extensions
+            and type(connection._h11_state) is sys.modules["h11"].Connection
+        ):
+            return PlainBody(response, connection._h11_state, sock)
+    return None
+
+
+def _is_untouched(layer: object, name: str, methods: tuple[str, ...]) -> bool:
+    kind = type(layer)
+    if kind.__name__ != name or kind.__module__.partition(".")[0] not in _PACKAGES:
+        return False
+    return all(
+        type(function := getattr(kind, method, None)) is FunctionType
+        and function.__globals__["__name__"].partition(".")[0] in _PACKAGES
+        and method not in getattr(layer, "__dict__", ())
+        for method in methods
+    )
+
+
+class PlainBody:
+    """One thread uses it at a time. A read does not raise: a failure ends the body."""
+
+    __slots__ = (
+        "_between_chunks",
+        "_decoder",
+        "_failure",
+        "_h11",
+        "_httpx",
+        "_parser",
+        "_request",
+        "_socket",
+        "_tls",
+        "_translating_errors",
+        "descriptor",
+        "is_flooded",
+        "is_over",
+        "timeout",
+    )
+
+    def __init__(self, response: Any, parser: Any, sock: socket.socket) -> None:
+        self.descriptor = sock.fileno()
+        self.timeout: float | None = response.request.extensions.get("timeout", {}).get("read")
+        self.is_over = False
+        self._failure: Exception | None = None
+        self.is_flooded = False  # The last read was a full one, so more may be waiting.
+        self._request = response.request
+        self._httpx = sys.modules[type(response).__module__.partition(".")[0]]
+        self._h11 = sys.modules["h11"]
+        is_translated = type(response.stream).__name__ == _ERROR_TRANSLATOR
+        self._translating_errors = response.stream._reading if is_translated else nullcontext
+        self._parser = parser
+        self._between_chunks = not parser.trailing_data[0]  # And h11 holds no bytes.
+        is_encoded = response.headers.get("content-encoding", "identity") != "identity"
+        self._decoder = response._get_content_decoder() if is_encoded else None
+        self._socket = sock
+        self._tls = response.extensions["network_stream"].get_extra_info("ssl_object")
+        response.is_stream_consumed = True
+        with suppress(OSError):  # It has been closed, as the first read will say.
+            sock.setblocking(False)  # httpx sets a timeout of its own before each use.
+
+    def read_first(self) -> bytes:
+        """Return what came along with the headers."""
+        return self._decode(self._parse())
+
+    def read(self, until_dry: bool = False) -> bytes | None:
+        """Return the next bytes, which may be none, or None if the socket has nothing.
+
+        A TLS socket gives one record at a time, and finding it dry costs as much as a read.
+        """
+        raw = self._receive()
+        if not raw:
+            return b"" if self.is_over else None
+        if until_dry:
+            for _ in range(_MAX_READS):
+                if len(raw) >= READ_BYTES or not (more := self._receive()):
+                    break
+                raw += more
+        self.is_flooded = len(raw) >= READ_BYTES
+        pieces, at = [], 0
+        while self._between_chunks and (size := _chunk_size(raw, at)):
+            start = size.end()
+            stop = start + int(size[1], 16)
+            if stop == start or raw[stop : stop + 2] != b"\r\n":
+                break
+            pieces.append(raw[start:stop])
+            at = stop + 2
+            if at == len(raw):
+                return b"".join(pieces) if self._decoder is None else self._decode(pieces)
+        self._between_chunks = False
+        self._parser.receive_data(raw[at:])
+        return self._decode(pieces + self._parse())
+
+    def raise_if_failed(self) -> None:
+        """Raise what reading the response in the ordinary way would have."""
+        if self._failure is not None:
+            with self._translating_errors():
+                raise self._failure
+
+    def time_out(self) -> None:
+        self._fail("ReadTimeout", TimeoutError("The read operation timed out"))
+
+    def break_off(self, cause: Exception) -> None:
+        self._fail("ReadError", cause)
+
+    def drain(self, seconds: float) -> None:
+        """Read to the end, so that the connection is used again, unless the host keeps it open."""
+        deadline = time.monotonic() + seconds
+        with suppress(OSError):
+            while not self.is_over and (left := deadline - time.monotonic()) > 0:
+                self._socket.settimeout(left)
+                self.read()
+
+    def _receive(self) -> bytes:
+        try:
+            # The TLS object is quicker than its socket, but would go on with a closed descriptor.
+            is_direct = self._tls is not None and _fileno(self._socket) >= 0
+            raw: bytes = self._tls.read(READ_BYTES) if is_direct else self._socket.recv(READ_BYTES)
+        except _NOTHING_YET:
+            return b""
+        except ssl.SSLEOFError:
+            raw = b""
+        except (OSError, ValueError) as failure:
+            self.break_off(failure)
+            return b""
+        if not raw:
+            self._fail("RemoteProtocolError", EOFError("The host hung up in mid-body."))
+        return raw
+
+    def _parse(self) -> list[bytes]:
+        h11, parser, pieces = self._h11, self._parser, []
+        try:
+            while type(event := parser.next_event()) is h11.Data:
+                pieces.append(bytes(event.data))
+                self._between_chunks = event.chunk_end and parser.trailing_data[0] == b"\r\n"
+            if event is not h11.NEED_DATA:
+                self.is_over, self._failure = True, None  # A hang-up after the end is no failure.
+        except h11.ProtocolError as failure:
+            self._fail("RemoteProtocolError", failure)
+        return pieces
+
+    def _decode(self, pieces: list[bytes]) -> bytes:
+        if self._decoder is None:
+            return b"".join(pieces)
+        decoded: list[bytes] = []
+        try:
+            for piece in pieces:
+                decoded += _each(self._decoder.decode(piece))
+            if self.is_over and self._failure is None:
+                decoded += _each(self._decoder.flush())
+        except Exception as failure:
+            self.is_over, self._failure = True, failure
+        return b"".join(decoded)
+
+    def _fail(self, name: str, cause: Exception) -> None:
+        failure: Exception = getattr(self._httpx, name)(str(cause), request=self._request)
+        failure.__cause__ = cause
+        self.is_over, self._failure = True, failure
+
+
+def _each(output: bytes | Iterator[bytes]) -> Iterator[bytes]:
+    """httpx's decoders return bytes, and those of httpx2 yield them."""
+    return iter((output,)) if isinstance(output, bytes) else output

@@ -1,0 +1,200 @@
+"""The one thread that reads every plain upstream, so that a token wakes no producer.
+
+A producer lends it the body and sleeps. It gets the body back at the end, and for anything that
+would take long: a large frame, or a stream that comes faster than a model writes.
+"""
+
+import logging
+import math
+import selectors
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from essessey_sync.core.process import PerProcess
+from essessey_sync.core.rounds import Waker, pause_after, this_thread
+from essessey_sync.core.threads import start_thread
+from essessey_sync.providers.plain_body import PlainBody
+
+logger = logging.getLogger(__name__)
+
+_MAX_FRAME_BYTES = 16 * 1024
+_MAX_WAIT_SECONDS = 60.0
+_FAILURE_PAUSE_SECONDS = 0.1
+
+
+class Loan:
+    """A body and where its bytes go. Neither function may block or run user code.
+
+    `feed` returns whether the answer is over, and `held` how many bytes wait for their frame's end.
+    """
+
+    __slots__ = (
+        "body",
+        "failure",
+        "feed",
+        "has_ended",
+        "heard_at",
+        "held",
+        "is_back",
+        "most_held",
+        "patience",
+        "unfed",
+    )
+
+    def __init__(
+        self, body: PlainBody, feed: Callable[[bytes], bool], held: Callable[[], int]
+    ) -> None:
+        self.body = body
+        self.feed = feed
+        self.held = held
+        self.most_held = 0  # A bound, which spares asking for each token.
+        self.patience = math.inf if body.timeout is None else body.timeout
+        self.heard_at = 0.0
+        # What it comes back with:
+        self.is_back = threading.Event()
+        self.unfed = b""
+        self.has_ended = False
+        self.failure: BaseException | None = None
+
+
+class ReadingThread:
+    """The first plain upstream starts it. Nothing stops it, and a forked child starts its own."""
+
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+        self._waker = Waker(self._selector)
+        self._arrivals: deque[Loan] = deque()
+        self._recalled: deque[Loan] = deque()
+        # The thread's own:
+        self._loans: dict[int, Loan] = {}  # By descriptor.
+        self._next_timeout = math.inf  # None is earlier.
+        start_thread("upstreams", self._loop)
+
+    def read(self, body: PlainBody, feed: Callable[[bytes], bool], held: Callable[[], int]) -> bool:
+        """Feed all of `body`, and return whether the answer ended before the body did."""
+        data = body.read_first()
+        while not (data and feed(data)):
+            if body.is_over:
+                return False
+            if (ready := body.read(until_dry=True)) is not None:
+                data = ready
+                continue
+            loan = self._lend(Loan(body, feed, held))
+            if loan.failure is not None:
+                raise loan.failure
+            if loan.has_ended:
+                break
+            data = loan.unfed
+        return True
+
+    def _lend(self, loan: Loan) -> Loan:
+        loan.most_held = loan.held()
+        try:
+            self._arrivals.append(loan)
+            self._waker.wake()
+            loan.is_back.wait()
+        except BaseException:  # On a main thread, a signal's exception can come at any moment.
+            self._recalled.append(loan)
+            self._waker.wake()
+            loan.is_back.wait()
+            raise
+        return loan
+
+    def _loop(self) -> None:
+        after_round: deque[Callable[[], object]] = deque()
+        this_thread.after_round = after_round
+        while True:
+            try:
+                streams = self._read_round()
+                while after_round:
+                    after_round.popleft()()
+                if pause := pause_after(streams):
+                    time.sleep(pause)
+            except Exception:
+                logger.exception("The thread that reads upstreams failed, and goes on.")
+                time.sleep(_FAILURE_PAUSE_SECONDS)
+
+    def _read_round(self) -> int:
+        """Wait for bytes, read them, and return from how many streams."""
+        wait = min(self._next_timeout - time.monotonic(), _MAX_WAIT_SECONDS)
+        ready = self._selector.select(wait)
+        now, streams = time.monotonic(), 0
+        # The second look finds the streams that have more than one TLS record waiting.
+        for is_second_look in (False, True):
+            for key, _ in self._selector.select(0) if is_second_look else ready:
+                if (loan := key.data) is None:
+                    self._waker.reset()
+                    continue
+                is_repeat, loan.heard_at = loan.heard_at == now, now
+                streams += not is_repeat
+                self._read_one(loan, is_repeat)
+        self._take_requests(now)
+        if now >= self._next_timeout:
+            self._find_timeouts(now)
+        return streams
+
+    def _read_one(self, loan: Loan, until_dry: bool) -> None:
+        body = loan.body
+        try:
+            data = body.read(until_dry)
+            if data is None:
+                return
+            loan.most_held += len(data)
+            if loan.most_held > _MAX_FRAME_BYTES:
+                loan.most_held = loan.held() + len(data)
+            if body.is_over or body.is_flooded or loan.most_held > _MAX_FRAME_BYTES:
+                loan.unfed = data
+            elif data and loan.feed(data):
+                loan.has_ended = True
+            else:
+                return
+        except BaseException as failure:
+            loan.failure = failure
+        self._give_back(loan)
+
+    def _take_requests(self, now: float) -> None:
+        recalled = [self._recalled.popleft() for _ in range(len(self._recalled))]
+        while self._arrivals:
+            loan = self._arrivals.popleft()
+            descriptor = loan.body.descriptor
+            if (stale := self._loans.get(descriptor)) is not None:  # Somebody closed its socket.
+                self._give_back(stale)
+            self._loans[descriptor], loan.heard_at = loan, now
+            self._next_timeout = min(self._next_timeout, now + loan.patience)
+            try:
+                self._selector.register(descriptor, selectors.EVENT_READ, loan)
+            except (OSError, ValueError) as failure:
+                loan.body.break_off(failure)
+                self._give_back(loan)
+        for loan in recalled:
+            self._give_back(loan)
+
+    def _find_timeouts(self, now: float) -> None:
+        self._next_timeout = math.inf
+        for loan in list(self._loans.values()):
+            if (deadline := loan.heard_at + loan.patience) <= now:
+                loan.body.time_out()
+                self._give_back(loan)
+            else:
+                self._next_timeout = min(self._next_timeout, deadline)
+
+    def _give_back(self, loan: Loan) -> None:
+        if self._loans.get(descriptor := loan.body.descriptor) is loan:
+            del self._loans[descriptor]
+            with suppress(KeyError, ValueError):  # The selector refused it.
+                self._selector.unregister(descriptor)
+        loan.is_back.set()
+
+
+_shared = PerProcess(ReadingThread)
+
+
+def reading_thread() -> ReadingThread | None:
+    """Return it, unless there is no thread to be had or only `select()` to wait with."""
+    if selectors.DefaultSelector.__name__ != "SelectSelector":
+        with suppress(RuntimeError, OSError):
+            return _shared.get()
+    return None

@@ -1,0 +1,330 @@
+"""The thread that reads plain upstreams, and the ordinary way, on real sockets."""
+
+import random
+import signal
+import socket
+import struct
+import threading
+import zlib
+from contextlib import ExitStack, closing, suppress
+
+import anthropic
+import httpx
+import httpx2
+import openai
+import pytest
+
+from essessey_sync import Hub, InMemorySink, Publisher, TurnCancelled, UpstreamError
+from essessey_sync.providers import reading_thread, relay, response_socket
+from essessey_sync.providers.plain_body import PlainBody, plain_body
+from tests.providers.hosts import DONE, QUESTION, chunk, message, sse, text_block
+from tests.providers.loopback import chat_answer
+from tests.providers.scripted_host import ScriptedHost, chunked, hang_up, head
+from tests.support.certificates import self_signed
+from tests.support.waiting import in_thread, wait_until
+
+SHARED = "essessey-upstreams"
+END = b"0\r\n\r\n"
+LAST = chunked(sse(chunk("stop"), DONE)) + END
+
+
+class Spy(InMemorySink):
+    """Notes which thread published each event."""
+
+    def __init__(self):
+        super().__init__()
+        self.threads = []
+
+    def emit(self, event):
+        self.threads.append(threading.current_thread().name)
+        super().emit(event)
+
+
+def publisher(sink=None, *, shared=True):
+    pub = Publisher(sink or InMemorySink(), stream_id="s", message_id="m", epoch="e")
+    pub.may_block = not shared
+    return pub
+
+
+def text(words):
+    return chunked(sse(chunk(content=words)))
+
+
+def is_lent(count=1):
+    return len(reading_thread.reading_thread()._loans) == count
+
+
+@pytest.fixture(scope="module")
+def certificate(tmp_path_factory):
+    return self_signed(tmp_path_factory.mktemp("tls"))
+
+
+@pytest.fixture(params=["tcp", "tls"])
+def host(request, certificate):
+    with ScriptedHost(certificate if request.param == "tls" else None) as host:
+        yield host
+    wait_until(lambda: is_lent(0))
+
+
+@pytest.fixture
+def ask(host):
+    """Returns a function that sends a request, and returns the response and the host's socket."""
+    with ExitStack() as stack:
+        clients = {
+            package: stack.enter_context(package.Client(verify=host.verify, trust_env=False))
+            for package in (httpx, httpx2)
+        }
+
+        def ask(package=httpx2, timeout=20, **options):
+            client = clients[package]
+            request = client.build_request("POST", host.url, json={}, timeout=timeout, **options)
+            return client.send(request, stream=True), host.asked()
+
+        yield ask
+
+
+def wire(chance, gzip):
+    """Return a chunked body, with whatever a host may do to its framing, or get wrong."""
+    body = sse(*chat_answer("Où ça? " * chance.randint(1, 3), "Oslo"))
+    body = body[: chance.choice([None, None, chance.randrange(len(body))])]
+    cuts = sorted(chance.sample(range(1, len(body) + 9), 6))
+    pieces = [body[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+    if gzip:
+        packer = zlib.compressobj(wbits=31)
+        pieces = [packer.compress(piece) + packer.flush(zlib.Z_SYNC_FLUSH) for piece in pieces]
+        pieces.append(packer.flush())
+    forms = [b"%x\r\n%b\r\n"] * 24 + [b"%X;a=b\r\n%b\r\n", b"0000000%x \r\n%b\r\n"] * 4
+    forms += [b"%x\r\n%b!!", b"-%x\r\n%b\r\n"]
+    framed = b"".join(chance.choice(forms) % (len(piece), piece) for piece in pieces if piece)
+    return framed + chance.choice([END, END, b"0\r\nTrailer: 1\r\n\r\n", b"", b"0\r\n"])
+
+
+def outcome(pub, sink, response):
+    try:
+        result = relay(pub, response).stop_reason
+    except UpstreamError as failure:
+        result = str(failure), type(failure.__cause__)
+    return result, sink.events
+
+
+class Delivery:
+    """Has the host send its next piece only when the client has found the socket dry."""
+
+    def __init__(self, monkeypatch):
+        self.pieces, self.connection = [], None
+        receive = PlainBody._receive
+
+        def receive_or_ask_for_more(body):
+            data = receive(body)
+            if not data or threading.current_thread().name == SHARED:
+                self.send_next()
+            return data
+
+        monkeypatch.setattr(PlainBody, "_receive", receive_or_ask_for_more)
+
+    def send_next(self):
+        with suppress(OSError):
+            if self.pieces:
+                self.connection.sendall(self.pieces.pop(0))
+            else:
+                hang_up(self.connection)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_both_ways_give_the_same_events_and_failure_wherever_the_bytes_are_cut(
+    host, ask, seed, monkeypatch
+):
+    chance, delivery = random.Random(seed), Delivery(monkeypatch)
+    gzip, package = seed % 3 == 0, (httpx, httpx2)[seed % 2]
+    start, body = head("Connection: close", *["Content-Encoding: gzip"] * gzip), wire(chance, gzip)
+
+    def read(first, *rest, shared):
+        host.first = start + first
+        response, delivery.connection = ask(package)
+        delivery.pieces = list(filter(None, rest))
+        if not shared:
+            hang_up(delivery.connection)
+        sink = Spy()
+        return outcome(publisher(sink, shared=shared), sink, response), sink.threads
+
+    wanted, _ = read(body, shared=False)
+    found, threads = read(b"", *(body[at : at + 1] for at in range(len(body))), shared=True)
+    assert found == wanted
+    for _ in range(12):
+        cuts = sorted(chance.choices(range(len(body) + 1), k=chance.randint(1, 8)))
+        pieces = [body[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+        found, more = read(*pieces, shared=True)
+        assert found == wanted, cuts
+        threads += more
+    assert SHARED in threads or len(wanted[1]) <= 2
+
+
+def open_openai(host, http):
+    llm = openai.OpenAI(api_key="k", base_url=host.url, http_client=http)
+    frames = [chunk(content="a"), chunk(content="b"), chunk("stop"), DONE]
+    return llm.chat.completions.create(model="m", messages=QUESTION, stream=True), frames, 1
+
+
+def open_anthropic(host, http):
+    llm = anthropic.Anthropic(api_key="k", base_url=host.url, http_client=http)
+    helper = llm.messages.stream(model="m", messages=QUESTION, max_tokens=9)
+    return helper.__enter__(), message(text_block("a", "b")), 3
+
+
+@pytest.mark.parametrize("open_stream", [open_openai, open_anthropic])
+def test_an_sdks_stream_is_read_there_and_its_connection_is_used_again(
+    host, open_stream, monkeypatch
+):
+    monkeypatch.setattr(response_socket, "DRAIN_SECONDS", 20)
+    with httpx2.Client(verify=host.verify, trust_env=False) as http:
+        for _ in range(2):
+            stream, frames, first = open_stream(host, http)
+            connection, sink = host.asked(), Spy()
+            pub = publisher(sink)
+            producer = in_thread(relay, pub, stream)
+            wait_until(is_lent)
+            connection.sendall(chunked(sse(*frames[:first])))
+            wait_until(lambda pub=pub: pub.snapshot().text == "a")
+            assert sink.threads[-1] == SHARED
+            connection.sendall(chunked(sse(*frames[first:])))
+            wait_until(lambda: is_lent(0))
+            connection.sendall(END)
+            assert producer.result(20).text == "ab"
+            if hasattr(stream, "get_final_text"):
+                assert stream.get_final_text() == "ab"
+            host.expect_another_request(connection)
+    assert len(host.connections) == 1
+
+
+@pytest.mark.parametrize("open_stream", [open_openai, open_anthropic])
+def test_a_hang_up_is_the_same_error_of_the_sdks_either_way(host, open_stream):
+    failures = []
+    with httpx2.Client(verify=host.verify, trust_env=False) as http:
+        for shared in True, False:
+            stream, *_ = open_stream(host, http)
+            hang_up(host.asked())
+            failures.append(outcome(publisher(shared=shared), Spy(), stream))
+    assert failures[0] == failures[1]
+    assert "failed with" in failures[0][0][0]
+
+
+@pytest.mark.parametrize("with_sink", [False, True])
+def test_a_hubs_turn_is_read_there_unless_it_has_the_users_sinks(ask, with_sink):
+    response, connection = ask()
+    sink = Spy()
+    with closing(Hub("memory://")) as hub:
+        turn = hub.start(lambda pub: relay(pub, response), owner=1, sinks=[sink] * with_sink)
+        connection.sendall(text("a"))
+        wait_until(lambda: turn.snapshot().text == "a" and is_lent(not with_sink))
+        connection.sendall(LAST)
+        assert list(turn.events())[-1].event == "message_stop"
+    assert SHARED not in sink.threads
+
+
+def test_a_body_that_anything_else_may_watch_is_left_alone(host, ask, monkeypatch):
+    assert plain_body(ask()[0]) is not None
+    assert plain_body(ask(extensions={"trace": lambda *_: None})[0]) is None
+
+    patched, wrapped, begun = ask()[0], ask()[0], ask()[0]
+    patched.iter_raw = patched.iter_raw
+    wrapped.stream = type("BoundSyncStream", (type(wrapped.stream),), {})(wrapped.stream, 0)
+    begun.is_stream_consumed = True
+    assert [plain_body(each) for each in (patched, wrapped, begun)] == [None] * 3
+
+    changed = ask()[0]
+    with monkeypatch.context() as patch:
+        patch.delattr(httpx2.Response, "_get_content_decoder")
+        changed.headers["content-encoding"] = "gzip"
+        assert plain_body(changed) is None
+    assert not changed.is_stream_consumed
+    with monkeypatch.context() as patch:
+        patch.setattr(httpx2.Response, "iter_bytes", lambda self: iter(()))
+        assert plain_body(ask()[0]) is None
+    for host.first in head("Content-Encoding: br"), b"HTTP/1.1 200 OK\r\n\r\n":
+        assert plain_body(ask()[0]) is None
+
+
+def test_a_silent_host_times_out_as_httpx_would_and_the_others_go_on(ask):
+    (silent, _), (other, connection) = ask(timeout=0.3), ask()
+    failing, going = (in_thread(relay, publisher(), each) for each in (silent, other))
+    assert isinstance(failing.exception(20).__cause__, httpx2.ReadTimeout)
+    connection.sendall(text("a") + LAST)
+    assert going.result(20).text == "a"
+
+
+def test_a_reset_is_a_read_error(ask):
+    response, connection = ask()
+    producer = in_thread(relay, publisher(), response)
+    wait_until(is_lent)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    connection.close()
+    assert isinstance(producer.exception(20).__cause__, httpx2.TransportError)
+
+
+def test_a_stop_frees_the_producer_and_hangs_up(ask):
+    (response, connection), pub = ask(), publisher()
+    producer = in_thread(relay, pub, response)
+    wait_until(is_lent)
+    pub.cancel()
+    assert isinstance(producer.exception(20), TurnCancelled)
+    with suppress(OSError):
+        assert connection.recv(1) == b""
+
+
+def test_a_signals_exception_takes_the_body_back(ask):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    response, _ = ask()
+    before, main = signal.signal(signal.SIGUSR1, interrupt), threading.get_ident()
+    try:
+        in_thread(lambda: (wait_until(is_lent), signal.pthread_kill(main, signal.SIGUSR1)))
+        with pytest.raises(KeyboardInterrupt):
+            relay(publisher(), response)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert is_lent(0)
+    assert response.is_closed
+
+
+def test_a_socket_that_is_closed_under_it_takes_nothing_from_the_next_with_its_number(ask):
+    closed, _ = ask(timeout=2)
+    first = in_thread(relay, publisher(), closed)
+    wait_until(is_lent)
+    closed.close()
+    response, connection = ask()
+    second = in_thread(relay, publisher(), response)
+    assert isinstance(first.exception(20), UpstreamError)
+    connection.sendall(text("a") + LAST)
+    assert second.result(20).text == "a"
+
+
+@pytest.mark.parametrize("gzip", [False, True])
+def test_a_large_frame_is_left_to_its_producer_who_then_lends_the_body_again(host, ask, gzip):
+    packer = zlib.compressobj(wbits=31)
+
+    def send(data):
+        data = packer.compress(data) + packer.flush(zlib.Z_SYNC_FLUSH) if gzip else data
+        connection.sendall(chunked(data))
+
+    host.first, sink = head(*["Content-Encoding: gzip"] * gzip), Spy()
+    (response, connection), pub = ask(), publisher(sink)
+    producer = in_thread(relay, pub, response)
+    frame = sse(chunk(content="a" * 100_000))
+    for at in range(0, len(frame), 3000):
+        wait_until(is_lent, interval=0.001)
+        send(frame[at : at + 3000])
+    wait_until(lambda: len(pub.snapshot().text) == 100_000 and is_lent())
+    assert SHARED not in sink.threads
+    send(sse(chunk("stop", content="b"), DONE))
+    assert producer.result(20).text.endswith("ab")
+    assert SHARED in sink.threads
+
+
+def test_a_flood_is_left_to_its_producer(ask):
+    (response, connection), sink = ask(), Spy()
+    producer = in_thread(relay, publisher(sink), response)
+    wait_until(is_lent)
+    connection.sendall(text("a") * 60 + LAST)
+    assert producer.result(20).text == "a" * 60
+    assert SHARED not in sink.threads
