@@ -57,6 +57,7 @@ def opening_events(earlier: Sequence[Event], ids: Ids, answers: Answers) -> list
     _check(past.message, answers)
     carried = [(wire.PING, wire.payload(wire.PING)), *past.payloads()]
     header = {"events": len(carried) + 1, "blocks": len(past.blocks), "round": past.last_round}
+    header |= _about_the_pause(past.message, answers)
     start = wire.message_start(
         ids.message_id, ids.stream_id, ids.model, past.message.usage, part=ids.part, carried=header
     )
@@ -65,6 +66,18 @@ def opening_events(earlier: Sequence[Event], ids: Ids, answers: Answers) -> list
         Event(name, data, join_event_id(ids.epoch, number))
         for number, (name, data) in enumerate(payloads, 1)
     ]
+
+
+def _about_the_pause(earlier: Accumulator, answers: Answers) -> dict[str, object]:
+    """Name the answered calls, and go on naming them until a turn completes."""
+    about: dict[str, object] = {}
+    answered = dict.fromkeys(answers.approvals, "approval")
+    for id, result in answers.results.items():
+        answered[id] = "text" if isinstance(result, str | PublicError) else "json"
+    if earlier.status != "completed":
+        about["interrupted"] = True
+        answered = earlier.carried.answered if earlier.carried else {}
+    return about | ({"answered": answered} if answered else {})
 
 
 def _check(message: Accumulator, answers: Answers) -> None:

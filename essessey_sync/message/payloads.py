@@ -47,6 +47,9 @@ class Carried(Struct):
     events: int
     blocks: int
     round: str  # How the last round among them ended.
+    # By call id, what the last pause was answered with: "approval", or a result's "text" or "json".
+    answered: dict[str, str] = {}
+    interrupted: bool = False  # The turn before did not complete.
 
 
 class Message(Struct):

@@ -113,7 +113,8 @@ class Publisher:
         self._cancel_callbacks: list[Callable[[], object]] = []
         self._stops: list[Ending] = []  # What each `cancel()` asked for. The first one counts.
         self._outbox.restore(opening)
-        if (carried := self._message.carried) is not None:
+        self.carried = self._message.carried  # If the turn continues a message.
+        if (carried := self.carried) is not None:
             for index, block in self._message.blocks.items():
                 self._ledger.add(index, block.start)
             self._ledger.carry_over(carried.round if carried.blocks else None)

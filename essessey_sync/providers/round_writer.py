@@ -16,6 +16,9 @@ from essessey_sync.providers.think_tags import Piece, ThinkTags
 PROVIDER = "provider"
 """The key under which a block keeps what only its own provider may be sent back."""
 
+GIVEN_ID = "given_id"
+"""Under `PROVIDER`, the id by which a framework knows a call that the turn had to rename."""
+
 _OUR_TYPES = ("text", "thinking", "tool_use", "tool_result")
 
 
@@ -117,6 +120,8 @@ class Call(Part):
         self.start["id"] = mend_surrogates(self.id)
         if not self.id or self._writer.pub.has_tool_call(self.id):
             self.start["id"] = mint_call_id()
+            if self._writer.is_for_framework:
+                self.keep(**{GIVEN_ID: self.given_id})
         block = super().begin()
         block.write(self.arguments)
         return block
@@ -163,8 +168,9 @@ class Call(Part):
 class RoundWriter:
     """Publishes one answer of the model. It is used by one thread at a time."""
 
-    def __init__(self, pub: Publisher, format: str = "") -> None:
+    def __init__(self, pub: Publisher, format: str = "", *, is_for_framework: bool = False) -> None:
         self.pub = pub
+        self.is_for_framework = is_for_framework  # Which runs the calls, and knows them by its ids.
         self.format = format
         self.model = ""  # Set where a format's hosts differ in what they take back.
         self.for_next_block: dict[str, Any] = {}  # For its `keep`, whichever block that is.
