@@ -1,5 +1,6 @@
 """A provider's stream in, and the rest of a tool loop. No provider's SDK is imported."""
 
+from essessey_sync.providers.agents.pauses import take_answers
 from essessey_sync.providers.failures import NotAStream
 from essessey_sync.providers.formats import FORMATS, detect_format, to_messages
 from essessey_sync.providers.looping import tool_loop
@@ -15,6 +16,7 @@ __all__ = [
     "detect_format",
     "relay",
     "run_tools",
+    "take_answers",
     "to_messages",
     "tool_loop",
 ]

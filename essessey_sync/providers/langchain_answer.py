@@ -18,7 +18,7 @@ class Answer:
 
     def __init__(self, pub: Publisher) -> None:
         pub.begin_round()
-        self.writer = RoundWriter(pub, "langchain")
+        self.writer = RoundWriter(pub, "langchain", is_for_framework=True)
         self._router = CallRouter(self.writer)
         self._reasoning = Reasoning(self.writer)
 

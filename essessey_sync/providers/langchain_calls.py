@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from essessey_sync.message.publisher import Publisher
+from essessey_sync.providers.agents.pauses import publish_call, renamed_calls, results_by_call
 from essessey_sync.providers.round_writer import RoundWriter
 from essessey_sync.providers.translator import argument_text
 
@@ -26,6 +27,10 @@ class GraphCalls:
         self._by_name: defaultdict[str, dict[GraphCall, None]] = defaultdict(dict)
         self._open_in_state: dict[str, Any] = {}  # By id. An earlier run may have paused at these.
         self._claimed: set[str] = set()  # The graph's ids.
+        so_far = pub.snapshot()
+        self._renamed = renamed_calls(so_far)
+        # From the turns that this one continues. A resumed node makes its calls once more.
+        self.earlier_results = results_by_call(so_far) if pub.carried else {}
 
     def wait(self, call: GraphCall) -> None:
         with self._lock:
@@ -43,17 +48,15 @@ class GraphCalls:
             return call
 
     def adopt(self, given_id: str, name: str, arguments: str) -> GraphCall:
-        """Return a call that we did not hear. It is published, unless it waits in the turn."""
-        waits = self._pub.has_tool_call(given_id) and not self._pub.has_tool_result(given_id)
+        """Return a call that we did not hear. It is published, unless the message has it."""
+        id = self._renamed.get(given_id, given_id)
+        waits = self._pub.has_tool_call(id) and not self._pub.has_tool_result(id)
         taken = given_id in self._claimed
         self._claimed.add(given_id)
-        if waits and not taken:
-            return GraphCall(given_id, given_id, name)
-        call = RoundWriter(self._pub).call(given_id)
-        call.write(arguments)
-        call.announce(name)
-        call.close()
-        return GraphCall(call.id, given_id, name)
+        if taken or not (waits or id in self.earlier_results):
+            writer = RoundWriter(self._pub, "langchain", is_for_framework=True)
+            id = publish_call(writer, given_id, name, arguments)
+        return GraphCall(id, given_id, name)
 
     def note_state(self, messages: object) -> None:
         """Remember the calls that have no result in a node's input."""

@@ -48,6 +48,10 @@ def given_names():
 
 if __name__ == "__main__":
     text, names = Path(sys.argv[1]).read_text(), given_names()
+    if "pydantic_model" in text:  # The frameworks take seconds to import.
+        from tests.support.refunding import Script
+
+        names |= Script().models()
     for example in EXAMPLE.finditer(text):
         same_lines = "\n" * text.count("\n", 0, example.start(1)) + example[1]
         exec(compile(same_lines, sys.argv[1], "exec"), names)

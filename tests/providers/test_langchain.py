@@ -227,8 +227,9 @@ def test_a_resumed_call_is_shown_once_with_its_result(pub, same, decision, after
     handler = handler if same == "handler" else CallbackHandler(pub)
     graph.invoke(Command(resume=decision), {"callbacks": [handler], "configurable": thread})
     turn = pub.snapshot()
-    assert [(call.id, call.input) for call in turn.tool_calls] == [("a", {"text": "ran"})]
-    assert (results(turn), turn.text) == ([(result, False)], "Done.")
+    calls = [(call.id, call.input) for call in turn.tool_calls if call.name != "interrupt"]
+    assert (calls, turn.pending) == ([("a", {"text": "ran"})], [])
+    assert (results(turn)[0], turn.text) == ((result, False), "Done.")
 
 
 def test_the_calls_in_a_chats_history_are_not_published_again(run):

@@ -43,6 +43,8 @@ class OpenAIAgentsReader(AgentReader):
             raise UpstreamError(CUT_SHORT)
         self._finish_response()
         self.about["result"] = self.run
+        for item in self.run.interruptions if self.run else ():
+            self.note_pending(item.call_id, item.name, item.arguments, "approval")
 
     def open_writer(self) -> RoundWriter | None:
         return self._response.writer if self._response else None
@@ -55,6 +57,7 @@ class OpenAIAgentsReader(AgentReader):
                 self._response.abandon()
             self.pub.begin_round()
             self._response, self._response_ended = RoundReader(self.pub), False
+            self._response.writer.is_for_framework = True
             self.writers.append(self._response.writer)
         if not self._response_ended:
             self._response_ended = self._response.feed(chunk)

@@ -3,19 +3,17 @@
 from typing import Any
 
 from essessey_sync.errors import UpstreamError
+from essessey_sync.message.opening import NOT_RUN
 from essessey_sync.message.parsed import Usage
 from essessey_sync.message.publisher import Publisher
 from essessey_sync.message.wire import CUT_OFF
 from essessey_sync.providers.agents.pydantic_ai_parts import ResponseParts, is_private
-from essessey_sync.providers.agents.reader import AgentReader
+from essessey_sync.providers.agents.reader import NOT_SHOWN, AgentReader
 from essessey_sync.providers.failures import CUT_SHORT, reported
 from essessey_sync.providers.finish_reasons import stop_reason_for
 from essessey_sync.providers.round_writer import RoundWriter
 from essessey_sync.providers.tools import TOOL_FAILED
 from essessey_sync.providers.translator import inclusive_usage
-
-_REDACTED = "The result is not shown."
-_NOT_RUN = "The tool was not run."
 
 
 class PydanticAIReader(AgentReader):
@@ -27,6 +25,7 @@ class PydanticAIReader(AgentReader):
         self._origin: Any = None  # Which request, and which attempt at it, that response answers.
         self._result: Any = None
         self._counted = Usage()
+        self._is_resuming = bool(pub.carried and pub.carried.answered)
 
     @staticmethod
     def is_run(thing: object) -> bool:
@@ -44,6 +43,9 @@ class PydanticAIReader(AgentReader):
             case "model_response_rejected":
                 self._retract()
             case "function_tool_call" | "output_tool_call":
+                if self._is_resuming and not self.writers:
+                    self._new_usage()  # The run may have been given the paused one's, as `usage=`.
+                self._is_resuming = False
                 self._finish_response("tool_use")
                 self._take_call(event.part)
             case "function_tool_result" | "output_tool_result":
@@ -65,6 +67,11 @@ class PydanticAIReader(AgentReader):
             "provider_stop": response.finish_reason,
             "result": self._result,
         }
+        if type(requests := self._result.output).__name__ == "DeferredToolRequests":
+            for part in requests.approvals:
+                self.note_pending(part.tool_call_id, part.tool_name, part.args, "approval")
+            for part in requests.calls:
+                self.note_pending(part.tool_call_id, part.tool_name, part.args, "result")
 
     def open_writer(self) -> RoundWriter | None:
         return self._parts.writer if self._parts else None
@@ -84,7 +91,7 @@ class PydanticAIReader(AgentReader):
 
     def _begin_round(self) -> RoundWriter:
         self.pub.begin_round()
-        self.writers.append(RoundWriter(self.pub, self.name))
+        self.writers.append(RoundWriter(self.pub, self.name, is_for_framework=True))
         return self.writers[-1]
 
     def _retract(self) -> None:
@@ -122,13 +129,14 @@ class PydanticAIReader(AgentReader):
         self.ran_tools = True
         if not (self.knows_call(part.tool_call_id) or is_private(part)):  # From an earlier turn.
             self.pub.tool_call(part.tool_call_id, part.tool_name, part.args)
+        self.note_running([part.tool_call_id])
 
     def _take_return(self, part: Any) -> None:
         # The text of any other outcome may be made from an exception's.
         if part.outcome != "success":
-            text = TOOL_FAILED if part.outcome in ("failed", "retried") else _NOT_RUN
-        elif part.ui_visibility == "redacted":
-            text = _REDACTED
+            text = TOOL_FAILED if part.outcome in ("failed", "retried") else NOT_RUN
+        elif part.ui_visibility in ("redacted", "private"):
+            text = NOT_SHOWN
         else:
             text = part.model_response_str()
         self.answer(part.tool_call_id, text, is_error=part.outcome != "success")
