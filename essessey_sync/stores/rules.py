@@ -44,7 +44,7 @@ class TableStore(TurnStore):
         self,
         turn: TurnRecord,
         holder: str,
-        hold: float,
+        term: float,
         ttl: float,
         *,
         opening: Chunk | None = None,
@@ -73,7 +73,7 @@ class TableStore(TurnStore):
                 tables.update(newest, deadline=now + ttl)
             row = Row(turn.id, holder=holder, stream=turn.stream_key, owner=owner)
             row.header, row.recoverable = turn.header, int(turn.recoverable)
-            row.created, row.leased, row.deadline = now, now, now + hold
+            row.created, row.leased, row.deadline = now, now, now + term
             row.ttl = row.keep = ttl
             tables.add(row)
             if opening and opening.stop:
@@ -81,14 +81,14 @@ class TableStore(TurnStore):
             return None
 
     def claim(
-        self, turn_id: str, holder: str, hold: float, *, recoverable: bool = False
+        self, turn_id: str, holder: str, term: float, *, recoverable: bool = False
     ) -> TurnRecord | None:
         with self._step(write=True) as tables:
             turn = tables.rows([turn_id]).get(turn_id)
             if turn is None or turn.ending or turn.holder not in ("", holder):
                 return None
             tables.update(turn, holder=holder, recoverable=int(turn.recoverable or recoverable))
-            _lease(tables, turn, hold)
+            _lease(tables, turn, term)
             return _record(turn, tables.now)
 
     def lookup(self, turn_id: str) -> TurnRecord | None:
@@ -112,14 +112,14 @@ class TableStore(TurnStore):
             turns, now = tables.progress(turn_ids).values(), tables.now
             return {turn.id: _state(turn, now) for turn in turns if not turn.has_expired(now)}
 
-    def write(self, batches: Sequence[Batch], hold: float) -> dict[str, Refusal]:
+    def write(self, batches: Sequence[Batch], term: float) -> dict[str, Refusal]:
         if size := sum(len(batch.events) for batch in batches):
             self._check_room(size, new_turn=False)
         refusals = {}
         with self._step(write=True) as tables:
             turns = tables.progress([batch.turn_id for batch in batches])
             for batch in batches:
-                if (refusal := _write(tables, turns.get(batch.turn_id), batch, hold)) is not None:
+                if (refusal := _write(tables, turns.get(batch.turn_id), batch, term)) is not None:
                     refusals[batch.turn_id] = refusal
         return refusals
 
@@ -175,7 +175,7 @@ class TableStore(TurnStore):
                     _lease(tables, turn, grace, suspect=1)
         return reaped
 
-    def take_debts(self, limits: Mapping[Duty, int], hold: float) -> list[Debt]:
+    def take_debts(self, limits: Mapping[Duty, int], term: float) -> list[Debt]:
         with self._step() as tables:
             seen = {duty: tables.due(duty, limit) for duty, limit in limits.items() if limit > 0}
         if not (turn_ids := {turn_id for due in seen.values() for turn_id in due}):
@@ -186,7 +186,7 @@ class TableStore(TurnStore):
             for duty in filter(seen.get, seen):
                 for turn_id, attempts in tables.due(duty, limits[duty]).items():
                     if record := _record(turns.get(turn_id), tables.now):
-                        tables.postpone(turns[turn_id], duty, hold, taken=True)
+                        tables.postpone(turns[turn_id], duty, term, taken=True)
                         debts.append(Debt(record, duty, attempts + 1))
         return debts
 
@@ -222,7 +222,7 @@ class TableStore(TurnStore):
             return bool(tables.unpacked(1))
 
 
-def _write(tables: Tables, turn: Progress | None, batch: Batch, hold: float) -> Refusal | None:
+def _write(tables: Tables, turn: Progress | None, batch: Batch, term: float) -> Refusal | None:
     if turn is None or turn.has_expired(tables.now):
         return "missing"
     if turn.ending == ERASED:
@@ -234,7 +234,7 @@ def _write(tables: Tables, turn: Progress | None, batch: Batch, hold: float) -> 
     if turn.holder != batch.holder:
         return "reaped"
     if batch.renew:
-        _lease(tables, turn, hold)
+        _lease(tables, turn, term)
     has_events = batch.stop > batch.start
     if turn.stored != batch.start or (has_events and turn.sealed):
         return turn.stored

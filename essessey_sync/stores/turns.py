@@ -132,7 +132,7 @@ class Notices(NamedTuple):
 
 
 class TurnStore(ABC):
-    """Times are in seconds. A `hold` is how long a lease lasts from now."""
+    """Times are in seconds. A `term` is how long a lease lasts from now."""
 
     shared: bool
     """Whether other processes see it."""
@@ -156,7 +156,7 @@ class TurnStore(ABC):
         self,
         turn: TurnRecord,
         holder: str,
-        hold: float,
+        term: float,
         ttl: float,
         *,
         opening: Chunk | None = None,
@@ -178,7 +178,7 @@ class TurnStore(ABC):
 
     @abstractmethod
     def claim(
-        self, turn_id: str, holder: str, hold: float, *, recoverable: bool = False
+        self, turn_id: str, holder: str, term: float, *, recoverable: bool = False
     ) -> TurnRecord | None:
         """Take the lease of a turn that nobody else holds. Returns None if it cannot.
 
@@ -208,7 +208,7 @@ class TurnStore(ABC):
     # The log
 
     @abstractmethod
-    def write(self, batches: Sequence[Batch], hold: float) -> dict[str, Refusal]:
+    def write(self, batches: Sequence[Batch], term: float) -> dict[str, Refusal]:
         """Act on one batch for each of several turns. Returns only those that were refused."""
 
     @abstractmethod
@@ -254,10 +254,10 @@ class TurnStore(ABC):
         """
 
     @abstractmethod
-    def take_debts(self, limits: Mapping[Duty, int], hold: float) -> list[Debt]:
+    def take_debts(self, limits: Mapping[Duty, int], term: float) -> list[Debt]:
         """Return at most so many debts of each duty that are due and whose turn has ended.
 
-        Each falls due again after `hold`, so that no other process takes it meanwhile. Debts of
+        Each falls due again after `term`, so that no other process takes it meanwhile. Debts of
         other duties cost this call nothing, and finding none needs no write.
         """
 

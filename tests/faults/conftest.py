@@ -1,5 +1,6 @@
 """Clusters to break. `setup` names the server, and `kind` the store."""
 
+import os
 from contextlib import ExitStack
 
 import pytest
@@ -72,3 +73,15 @@ def serve(request, setup, store, tmp_path, stack):
         print(server.log)
         assert "Traceback" not in server.log
         assert "holding a request thread" not in server.log
+
+
+def pytest_collection_modifyitems(config, items):
+    """Every server runs on SQLite and every store on our worker. ALL_SETUPS=1 crosses them."""
+
+    def is_crossed(item):
+        chosen = item.callspec.params if hasattr(item, "callspec") else {}
+        return chosen.get("setup", "ours") != "ours" and chosen.get("kind", "sqlite") != "sqlite"
+
+    if not os.environ.get("ALL_SETUPS"):
+        config.hook.pytest_deselected(items=[item for item in items if is_crossed(item)])
+        items[:] = [item for item in items if not is_crossed(item)]

@@ -43,7 +43,7 @@ def full_disk(cluster):
 
 
 @main_setups
-@kinds("sqlite", "durable-redis")
+@kinds("sqlite", "durable-redis", "durable-cluster", "postgres")
 def test_an_outage_longer_than_the_lease_costs_no_reader_its_stream(serve):
     cluster = serve(lease=LEASE)
     local, remote = cluster.start_and_follow(steps=3)
@@ -120,7 +120,7 @@ def test_a_full_file_refuses_new_turns_and_catches_up_when_there_is_room(serve):
     assert_carries_on(cluster, local, remote)
 
 
-@kinds("sqlite", "full-sqlite", "durable-redis")
+@kinds("sqlite", "full-sqlite", "durable-redis", "durable-cluster", "postgres")
 def test_past_the_outage_limit_the_turn_ends_and_a_later_resume_gets_the_stores_verdict(
     serve, kind
 ):

@@ -70,12 +70,13 @@ def test_a_disconnect_is_not_a_cancel(site, id):
     assert reassemble([*head, *rest]).text == "0 1 "
 
 
-def test_the_header_wins_over_the_query_and_a_starting_post_ignores_both(site, id):
+def test_the_header_wins_over_the_query_and_a_repeated_post_is_a_reconnect(site, id):
     events = list(stream(site, "POST", f"/turn/{id}"))
     path = f"/turn/{id}?last_event_id={events[1].id}"
     assert list(stream(site, "GET", path)) == events[2:]
     assert list(stream(site, "GET", path, after=events[4].id)) == events[5:]
-    again = list(stream(site, "POST", path, after=events[4].id))
+    assert list(stream(site, "POST", path, after=events[4].id)) == events[5:]
+    again = list(stream(site, "POST", f"/turn/{id}", after="an id of nobody's.5"))
     assert len(again) == len(events)
     assert again[0].id != events[0].id
 

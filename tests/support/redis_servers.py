@@ -128,6 +128,8 @@ class RedisShards(_Servers):
 
     def _wait_until_whole(self):
         def is_whole(node):
+            if "loading:1" in ask(node, "INFO", "persistence"):
+                return False
             known = ask(node, "CLUSTER", "NODES")
             is_ok = "cluster_state:ok" in ask(node, "CLUSTER", "INFO")
             return is_ok and known.count("\n") == len(self.nodes) and "handshake" not in known

@@ -89,8 +89,8 @@ end
 -- Leases
 
 -- A suspect turn's own `deadline` is 0, and its place in LIVE is the end of its grace.
-local function extend(id, hold, suspect)
-    local turn, deadline = key('turn', id), now + hold
+local function extend(id, term, suspect)
+    local turn, deadline = key('turn', id), now + term
     local before, ttl, expires = unpack(call('HMGET', turn, 'deadline', 'ttl', 'expires'))
     call('HSET', turn, 'deadline', suspect and 0 or deadline)
     if call('ZADD', LIVE, deadline, id) == 1 and expires then outlast(LIVE, expires) end
@@ -130,7 +130,7 @@ local function supersede(id, ttl)
     return order
 end
 
-function op.create(id, stream, owner, header, previous, recoverable, holder, hold, ttl, limit, stop, events)
+function op.create(id, stream, owner, header, previous, recoverable, holder, term, ttl, limit, stop, events)
     local turn = key('turn', id)
     local ending = call('HGET', turn, 'ending')
     if ending then return ending == 'erased' and 'superseded' end
@@ -148,19 +148,19 @@ function op.create(id, stream, owner, header, previous, recoverable, holder, hol
         'holder', holder, 'ttl', ttl, 'stored', stop, 'ending', '')
     if recoverable == '1' then call('HSET', turn, 'recoverable', 1) end
     call('SET', key('newest', stream), id)
-    extend(id, hold)
+    extend(id, term)
     if stop ~= '0' then append(id, stop, events, '', true) end
     add_for_a_minute(RECENT, id)
     return false
 end
 
-function op.claim(id, claimant, hold, recoverable)
+function op.claim(id, claimant, term, recoverable)
     local turn = key('turn', id)
     local holder, ending = unpack(call('HMGET', turn, 'holder', 'ending'))
     if ending ~= '' or (holder ~= '' and holder ~= claimant) then return false end
     call('HSET', turn, 'holder', claimant)
     if recoverable == '1' then call('HSET', turn, 'recoverable', 1) end
-    extend(id, hold)
+    extend(id, term)
     return op.lookup(id)
 end
 
@@ -182,14 +182,14 @@ local function unqueue_debts(id)
     call('ZREM', INDEBTED, id)
 end
 
-function op.take_debts(limits, hold)
+function op.take_debts(limits, term)
     local taken = {}
     for duty, limit in pairs(cjson.decode(limits)) do
         local queue = key('debts', duty)
         for _, id in ipairs(call('ZRANGE', queue, '-inf', now, 'BYSCORE', 'LIMIT', 0, limit)) do
             local record = op.lookup(id)
             if record and record[3] ~= '' then
-                set_due(id, duty, now + hold)
+                set_due(id, duty, now + term)
                 taken[#taken + 1] = {record, duty, call('HINCRBY', key('turn', id), 'tries:' .. duty, 1)}
             else
                 call('ZREM', queue, id)
@@ -273,7 +273,7 @@ end
 -- Writing
 
 -- Returns why the batch is refused, or nothing.
-local function write_batch(hold, id, writer, renew, start, stop, events, terms)
+local function write_batch(term, id, writer, renew, start, stop, events, terms)
     local turn = key('turn', id)
     local holder, ending, stored, sealed = unpack(call('HMGET', turn, 'holder', 'ending', 'stored', 'last_stop'))
     if not holder then return ending or 'missing' end
@@ -284,7 +284,7 @@ local function write_batch(hold, id, writer, renew, start, stop, events, terms)
     elseif holder ~= writer then
         return 'reaped'
     end
-    if renew then extend(id, hold) end
+    if renew then extend(id, term) end
 
     local appends = stop ~= start and stored == start and not sealed
     local has_log
@@ -311,7 +311,7 @@ end
 
 -- The batches come as one argument. Each is a line of fields, of which the last is its seal's
 -- terms as JSON or is empty, and then the bytes of its events and of its seal's.
-function op.write(hold, batches)
+function op.write(term, batches)
     local refused, at = {}, 1
     while at <= #batches do
         local id, writer, renew, start, stop, size, terms, first =
@@ -320,7 +320,7 @@ function op.write(hold, batches)
         local events = string.sub(batches, first, at - 1)
         terms = terms ~= '' and cjson.decode(terms)
         if terms then terms.events, at = string.sub(batches, at, at + terms.size - 1), at + terms.size end
-        refused[id] = write_batch(hold, id, writer, renew == '1', start, stop, events, terms) or nil
+        refused[id] = write_batch(term, id, writer, renew == '1', start, stop, events, terms) or nil
     end
     return cjson.encode(refused)
 end

@@ -88,7 +88,7 @@ class RedisEventStore(EventStore, TurnStore):
         self,
         turn: TurnRecord,
         holder: str,
-        hold: float,
+        term: float,
         ttl: float,
         *,
         opening: Chunk | None = None,
@@ -99,7 +99,7 @@ class RedisEventStore(EventStore, TurnStore):
             "store.create",
             *(turn.id, turn.stream_key, turn.owner_key, turn.header),
             *("" if restoring else turn.previous, int(turn.recoverable)),
-            *(holder, _milliseconds(hold), _milliseconds(ttl)),
+            *(holder, _milliseconds(term), _milliseconds(ttl)),
             "" if owner_limit is None else owner_limit,
             *((opening.stop, opening.events) if opening else (0, b"")),
             needs_room=not restoring,
@@ -110,9 +110,9 @@ class RedisEventStore(EventStore, TurnStore):
         return _record(obstacle) if obstacle else None
 
     def claim(
-        self, turn_id: str, holder: str, hold: float, *, recoverable: bool = False
+        self, turn_id: str, holder: str, term: float, *, recoverable: bool = False
     ) -> TurnRecord | None:
-        return self._find("store.claim", turn_id, holder, _milliseconds(hold), int(recoverable))
+        return self._find("store.claim", turn_id, holder, _milliseconds(term), int(recoverable))
 
     def lookup(self, turn_id: str) -> TurnRecord | None:
         return self._find("store.lookup", turn_id)
@@ -131,7 +131,7 @@ class RedisEventStore(EventStore, TurnStore):
         reply = self._run("store.states", _to_json(list(turn_ids)))
         return msgspec.json.decode(reply, type=dict[str, State])
 
-    def write(self, batches: Sequence[Batch], hold: float) -> dict[str, Refusal]:
+    def write(self, batches: Sequence[Batch], term: float) -> dict[str, Refusal]:
         parts = []
         for turn_id, holder, renew, start, stop, events, seal, release, paid in batches:
             terms = _terms(seal, release, paid) if seal else ""
@@ -139,7 +139,7 @@ class RedisEventStore(EventStore, TurnStore):
             parts += [line.encode(), events, seal.last.events if seal else b""]
         # A holder writes lost events again, but it forgets a turn that has ended.
         lasting = any(batch.release for batch in batches)
-        reply = self._run("store.write", _milliseconds(hold), b"".join(parts), lasting=lasting)
+        reply = self._run("store.write", _milliseconds(term), b"".join(parts), lasting=lasting)
         return msgspec.json.decode(reply, type=dict[str, Refusal])
 
     def read(self, positions: Mapping[str, int]) -> dict[str, list[Chunk]]:
@@ -164,9 +164,9 @@ class RedisEventStore(EventStore, TurnStore):
     def sweep(self, grace: float, *, reap: bool) -> int:
         return int(self._run("store.sweep", _milliseconds(grace), int(reap)))
 
-    def take_debts(self, limits: Mapping[Duty, int], hold: float) -> list[Debt]:
+    def take_debts(self, limits: Mapping[Duty, int], term: float) -> list[Debt]:
         wanted = {duty: limit for duty, limit in limits.items() if limit > 0}
-        taken = self._run("store.take_debts", _to_json(wanted), _milliseconds(hold))
+        taken = self._run("store.take_debts", _to_json(wanted), _milliseconds(term))
         return [Debt(_record(turn), duty.decode(), attempt) for turn, duty, attempt in taken]
 
     def settle_debts(self, delays: Mapping[tuple[str, Duty], float | None]) -> None:
