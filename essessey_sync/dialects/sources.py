@@ -2,27 +2,30 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from essessey_sync.core.event import Event
 from essessey_sync.core.memory import SliceSource
 from essessey_sync.core.protocols import BATCH_LIMIT, WaitingSource, close_if_closable
-from essessey_sync.dialects.translation import Form, Translation
+from essessey_sync.dialects.translation import AnyTranslation, Form, Translation, WatchTranslation
 from essessey_sync.message.reassemble import check_event
 
 
-def translated(source: Iterable[Event], form: Form) -> Iterable[Event]:
-    """The result can wait with a timeout if `source` can, and closes it."""
+def translated(source: Iterable[Event], form: Form, past: Sequence[Event] = ()) -> Iterable[Event]:
+    """The result closes `source`, and can wait with a timeout if that can. `past` came before."""
     if form == Form():
         return source
+    # Our wire can mix turns, whose blocks have the same indexes.
+    translation = WatchTranslation(form) if form.dialect is None else Translation(form)
+    translation.feed(past)
     if isinstance(source, list | tuple):
         source = SliceSource(source)
     if isinstance(source, WaitingSource):
-        return _Waiting(source, Translation(form))
-    return _Plain(source, Translation(form))
+        return _Waiting(source, translation)
+    return _Plain(source, translation)
 
 
-def _one_by_one(translation: Translation, events: Iterable[Event]) -> Iterator[Event]:
+def _one_by_one(translation: AnyTranslation, events: Iterable[Event]) -> Iterator[Event]:
     """A source from outside may break the rules that merging a batch relies on."""
     for event in events:
         check_event(event)
@@ -30,7 +33,7 @@ def _one_by_one(translation: Translation, events: Iterable[Event]) -> Iterator[E
 
 
 class _Plain:
-    def __init__(self, source: Iterable[Event], translation: Translation) -> None:
+    def __init__(self, source: Iterable[Event], translation: AnyTranslation) -> None:
         self._source = source
         self._translation = translation
 
@@ -43,7 +46,7 @@ class _Plain:
 
 
 class _Waiting(WaitingSource):
-    def __init__(self, source: WaitingSource, translation: Translation) -> None:
+    def __init__(self, source: WaitingSource, translation: AnyTranslation) -> None:
         self._source = source
         self._translation = translation
         self._ready: deque[Event] = deque()

@@ -10,6 +10,7 @@ from essessey_sync.message import wire
 from essessey_sync.message.accumulator import Accumulator
 from essessey_sync.message.changes import TurnEnded
 from essessey_sync.message.deltas import merge_deltas
+from essessey_sync.message.hiding import Hider
 from essessey_sync.message.joining import Joiner
 
 _PING = Event(wire.PING, wire.payload(wire.PING))
@@ -19,6 +20,7 @@ class Form(NamedTuple):
     """How a reader wants a turn. Readers with equal forms get the same events."""
 
     dialect: Dialect | None = None
+    hidden: frozenset[str] = frozenset()
 
     @property
     def resumes(self) -> bool:
@@ -37,6 +39,7 @@ class Translation:
     ) -> None:
         """The reader has `had` that many events, so nothing is given for them."""
         self._had = had
+        self._hider = Hider(form.hidden) if form.hidden else None
         self._message = Accumulator(quiet=True)
         self._joiner = None if form.resumes else Joiner(self._message)
         reading = Reading(self._message, turn_id, in_watch)
@@ -65,10 +68,11 @@ class Translation:
         return [*self._translator.translate(TurnEnded()), *self._translator.flush()]
 
     def _convert(self, events: Sequence[Event]) -> Sequence[Event]:
+        shown = events if self._hider is None else self._hider.feed(events)
         translator, joiner = self._translator, self._joiner
-        if translator is None or not events:
-            return events
-        last = events[-1]
+        if translator is None or not shown:
+            return shown
+        last, events = events[-1], shown
         if joiner is not None:
             events = [joined for event in events for joined in joiner.feed(event)]
         translated: list[Event] = []
@@ -84,7 +88,7 @@ class Translation:
 
 
 class WatchTranslation:
-    """Feed it a watch, in which the part of an id before its dot names the turn."""
+    """Feed it turns that are mixed, as in a watch."""
 
     def __init__(self, form: Form) -> None:
         self._form = form
@@ -92,9 +96,9 @@ class WatchTranslation:
 
     def feed(self, events: Sequence[Event]) -> Sequence[Event]:
         translated: list[Event] = []
-        for (turn_id, dot), of_turn in groupby(events, lambda e: (e.id or "").partition(".")[:2]):
+        for turn_id, of_turn in groupby(events, _turn_of):
             run = list(of_turn)
-            if not dot:  # The watch's own pings.
+            if not turn_id and all(event.event == wire.PING for event in run):  # The watch's own.
                 translated += run
                 continue
             if turn_id not in self._turns:
@@ -107,3 +111,11 @@ class WatchTranslation:
     def finish(self) -> Sequence[Event]:
         """A watch closes while its turns go on."""
         return ()
+
+
+AnyTranslation = Translation | WatchTranslation
+
+
+def _turn_of(event: Event) -> str:
+    turn_id, dot, _ = (event.id or "").partition(".")
+    return turn_id if dot else ""

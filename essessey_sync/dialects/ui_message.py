@@ -8,6 +8,7 @@ import msgspec
 
 from essessey_sync.core.jsontext import NOT_JSON, as_text, decode, encode
 from essessey_sync.message.accumulator import Accumulator
+from essessey_sync.message.hidden import Hide
 from essessey_sync.message.parsed import AppEvent, ContentBlock, ParsedStream
 
 Json = dict[str, Any]
@@ -16,7 +17,7 @@ PROSE = {"text": "text", "thinking": "reasoning"}
 BAD_INPUT = "The tool's input is incomplete or not valid."
 
 
-def to_ui_message(parsed: ParsedStream | Json) -> Json:
+def to_ui_message(parsed: ParsedStream | Json, *, hide: Hide = ()) -> Json:
     """Return a turn, or its `to_dict()`, as the `UIMessage` that `useChat` made of it live.
 
     The application's events come last, since a saved turn does not say where they fell.
@@ -25,6 +26,7 @@ def to_ui_message(parsed: ParsedStream | Json) -> Json:
         parsed = ParsedStream.from_dict(parsed)
     if not isinstance(parsed, ParsedStream):
         raise TypeError(f"Expected a ParsedStream or its to_dict(), not {type(parsed).__name__}.")
+    parsed = parsed.redacted(hide)
     parts: list[Json] = []
     calls: dict[str, Json] = {}
     cited: set[str] = set()

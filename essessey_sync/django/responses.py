@@ -9,6 +9,7 @@ from essessey_sync import sse
 from essessey_sync.core.extras import needs_extra
 from essessey_sync.dialects import Dialect
 from essessey_sync.django.host import DjangoHost, release_connections
+from essessey_sync.message.hidden import Hide
 from essessey_sync.wsgi.answer import (
     Answer,
     client_answer,
@@ -28,15 +29,22 @@ def sse_response(
     *,
     resume_url: str | None = None,
     dialect: str | Dialect | None = None,
+    hide: Hide | None = None,
 ) -> HttpResponseBase:
     """Stream a turn from the request's resume point, or any source of events. None gives 204.
 
     `resume_url` tells a client that started with a POST where to reconnect. `dialect` is
-    another client's protocol: a name such as `"ai-sdk"`, or a `Dialect`.
+    another client's protocol: a name such as `"ai-sdk"`, or a `Dialect`. `hide` takes the place
+    of the hub's.
     """
     context = DjangoHost().context
     answer = stream_answer(
-        request.META, turn_or_source, context=context, resume_url=resume_url, dialect=dialect
+        request.META,
+        turn_or_source,
+        context=context,
+        resume_url=resume_url,
+        dialect=dialect,
+        hide=hide,
     )
     return make_response(request, answer)
 

@@ -9,6 +9,7 @@ from essessey_sync.core.extras import needs_extra
 from essessey_sync.dialects import Dialect
 from essessey_sync.errors import EssesseyError
 from essessey_sync.flask.host import current_host
+from essessey_sync.message.hidden import Hide
 from essessey_sync.wsgi.answer import (
     Answer,
     error_answer,
@@ -25,16 +26,23 @@ def sse_response(
     *,
     resume_url: str | None = None,
     dialect: str | Dialect | None = None,
+    hide: Hide | None = None,
 ) -> Response:
     """Stream a turn from the request's resume point, or any source of events. None gives 204.
 
     `resume_url` tells a client that started with a POST where to reconnect. `dialect` is
-    another client's protocol: a name such as `"ai-sdk"`, or a `Dialect`.
+    another client's protocol: a name such as `"ai-sdk"`, or a `Dialect`. `hide` takes the place
+    of the hub's.
     """
     context = current_host().context
     return make_response(
         stream_answer(
-            request.environ, turn_or_source, context=context, resume_url=resume_url, dialect=dialect
+            request.environ,
+            turn_or_source,
+            context=context,
+            resume_url=resume_url,
+            dialect=dialect,
+            hide=hide,
         )
     )
 

@@ -10,6 +10,7 @@ import msgspec
 
 from essessey_sync.core.jsontext import NOT_JSON
 from essessey_sync.errors import ConfigurationError
+from essessey_sync.message.hidden import Hide, hidden_words
 
 Callback = Callable[[Any], object]
 """Takes a `Turn`."""
@@ -36,6 +37,7 @@ class Options(TypedDict, total=False):
     max_readers: int
     max_turn_bytes: int
     eager: bool
+    hide: Hide
     producer: Callable[[Any, Any], object] | None
     on_end: Callback | None
     on_lost: Callback | None
@@ -60,6 +62,7 @@ class Settings:
     max_readers: int = 20_000
     max_turn_bytes: int = 64 * 1024 * 1024
     eager: bool = False
+    hide: frozenset[str] = frozenset()
     producer: Callable[[Any, Any], object] | None = None
     on_end: Callback | None = None
     on_lost: Callback | None = None
@@ -76,6 +79,8 @@ class Settings:
             if name in CALLBACKS:
                 if value is not None:
                     require_plain(name, value)
+            elif name == "hide":
+                options[name] = hidden_words(value)
             elif name == "eager":
                 if value not in (True, False):
                     raise ConfigurationError(f"eager must be True or False, not {value!r}.")

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from essessey_sync.core.event import Event
 from essessey_sync.core.threads import Service
-from essessey_sync.dialects.translation import Form, Translation, WatchTranslation
+from essessey_sync.dialects.translation import AnyTranslation, Form, Translation, WatchTranslation
 from essessey_sync.hub.turn_log import TurnLog
 from essessey_sync.message.joining import is_recovering
 from essessey_sync.message.publisher import Context
@@ -75,7 +75,7 @@ class View:
         self._last_start: tuple[int, Start, int] | None = None  # With its `had` and its `length`.
         self._service = None if form.is_quick else Service("view", self._render, self._has_news)
         self._lock = threading.Lock()  # Lets one thread at a time change the two below.
-        self._translation: Translation | WatchTranslation = (
+        self._translation: AnyTranslation = (
             WatchTranslation(form) if is_watch else self._translation_for(had)
         )
         self._progress = _Progress((source,))

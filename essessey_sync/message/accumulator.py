@@ -149,7 +149,7 @@ class Accumulator:
             elif (
                 state.type == "tool_use"
                 and state.closed
-                and not state.damaged
+                and not (state.damaged or block.get("hidden"))
                 and isinstance(block["input"], dict)
             ):
                 marked = self.call_states.get(block["id"])

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from essessey_sync.core.jsontext import check_depth
 from essessey_sync.errors import UnsupportedFormat
+from essessey_sync.message.hidden import BlockFilter, Hide, hidden_words
 
 Status = Literal["streaming", "completed", "cancelled", "failed", "truncated"]
 ContentBlock = dict[str, Any]
@@ -158,6 +159,29 @@ class ParsedStream(Struct, frozen=True, kw_only=True):
         """`blocks`, split where the model was asked again."""
         edges = zip([0, *self.round_starts], [*self.round_starts, len(self.blocks)], strict=True)
         return [self.blocks[start:stop] for start, stop in edges if start < stop]
+
+    def redacted(self, hide: Hide) -> Self:
+        """Return the message as a reader with this `hide` gets it. It is not for the model."""
+        if not (words := hidden_words(hide)):
+            return self
+        only = BlockFilter(words)
+        blocks = list(map(only.shown, self.blocks))
+        for position in self.unfinished_blocks:
+            if blocks[position].get("hidden") and "input" in blocks[position]:
+                blocks[position]["input"] = None
+        arguments = [
+            ("" if blocks[at]["input"] is None else "{}")
+            if blocks[at].get("hidden")
+            else call.arguments
+            for at, call in self._calls_by_position().items()
+        ]
+        return msgspec.structs.replace(
+            self,
+            blocks=blocks,
+            events=[AppEvent(e.name, only.event_data(e.name, e.data), e.key) for e in self.events],
+            raw_arguments=arguments,
+            runnable_blocks=[at for at in self.runnable_blocks if not blocks[at].get("hidden")],
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain, versioned JSON to store."""

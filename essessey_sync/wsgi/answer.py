@@ -29,6 +29,7 @@ from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.host import Request
 from essessey_sync.hub.turn import NoTurn, Turn
 from essessey_sync.hub.watch import Watch
+from essessey_sync.message.hidden import Hide
 from essessey_sync.message.publisher import Context
 from essessey_sync.wsgi.reader import Streamable, check_streamable, is_started_by, open_reader
 from essessey_sync.wsgi.request import (
@@ -69,6 +70,7 @@ def stream_answer(
     context: Context,
     resume_url: str | None,
     dialect: str | Dialect | None = None,
+    hide: Hide | None = None,
 ) -> Answer:
     """Answer with a turn from its resume point, or with any source."""
     check_streamable(what)
@@ -83,7 +85,7 @@ def stream_answer(
             source: Iterable[Event] | None = []
         else:
             source = open_reader(
-                request, what, context, dialect=dialect, has_resume_url=bool(resume_url)
+                request, what, context, dialect=dialect, hide=hide, has_resume_url=bool(resume_url)
             )
         if source is None:
             source = list(dialect.nothing_to_send()) if dialect else []

@@ -14,6 +14,7 @@ from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.host import Request
 from essessey_sync.hub.turn import Turn
 from essessey_sync.hub.watch import Watch
+from essessey_sync.message.hidden import Hide, hidden_words
 from essessey_sync.message.joining import carried_events
 from essessey_sync.message.publisher import Context
 from essessey_sync.message.spawn import SpawnedTurn
@@ -44,13 +45,14 @@ def open_reader(
     context: Context,
     *,
     dialect: Dialect | None = None,
+    hide: Hide | None = None,
     has_resume_url: bool = False,
 ) -> Iterable[Event] | None:
     """Return the events to send, or None if there will be none.
 
-    `context` is for a spawn, and for a dialect that is not quick.
+    A `hide` of None is the hub's. `context` is for a spawn, and for a dialect that is not quick.
     """
-    form = Form(dialect)
+    form = Form(dialect, _default_hide(what) if hide is None else hidden_words(hide))
     if isinstance(what, Turn):
         return _open_turn(request, what, form, context, has_resume_url)
     if isinstance(what, Watch):
@@ -66,7 +68,15 @@ def open_reader(
         return None
     if isinstance(what, SpawnedTurn):
         what.use_context(context)
+    if isinstance(what, Cursor) and what.log is not None and form.hidden and form.dialect is None:
+        return translated(what, form, what.log.events[: what.position])  # Which blocks are hidden.
     return translated(what, form)
+
+
+def _default_hide(what: Streamable) -> frozenset[str]:
+    if isinstance(what, Turn | Watch):
+        return what.runtime.settings.hide
+    return what.settings.hide if isinstance(what, Cursor) else frozenset()
 
 
 def _open_turn(
