@@ -20,7 +20,8 @@ ANYONE = Anyone.ANYONE
 """The owner of public streams."""
 
 Name = str | int | UUID
-Owner = Name | Anyone
+Owner = Name | Anyone | None
+"""None is refused. It is here because type checkers allow it for `request.user.pk`."""
 
 MAX_NAME_BYTES = 1024
 MAX_METADATA_BYTES = 16 * 1024

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from inspect import iscoroutinefunction, isgeneratorfunction
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import msgspec
 
@@ -12,15 +12,19 @@ from essessey_sync.core.jsontext import NOT_JSON
 from essessey_sync.errors import ConfigurationError
 from essessey_sync.message.hidden import Hide, hidden_words
 
-Callback = Callable[[Any], object]
-"""Takes a `Turn`."""
+if TYPE_CHECKING:
+    from essessey_sync.hub.turn import Turn
+    from essessey_sync.message.publisher import Publisher
+
+Callback = Callable[["Turn"], object]
+HubProducer = Callable[["Publisher", "Turn"], object]
 
 CALLBACKS = "producer", "on_end", "on_lost"
 _MAY_BE_OFF = ("shutdown_grace", 0), ("max_recoveries", 0), ("max_turns_per_owner", None)
 
 
-class Options(TypedDict, total=False):
-    """The keywords of a hub's constructor. `Settings` has their defaults."""
+class PlainOptions(TypedDict, total=False):
+    """The keywords of a hub's constructor, but for its functions. `Settings` has their defaults."""
 
     ttl: float
     pause_ttl: float
@@ -38,7 +42,10 @@ class Options(TypedDict, total=False):
     max_turn_bytes: int
     eager: bool
     hide: Hide
-    producer: Callable[[Any, Any], object] | None
+
+
+class Options(PlainOptions, total=False):
+    producer: HubProducer | None
     on_end: Callback | None
     on_lost: Callback | None
 
@@ -63,7 +70,7 @@ class Settings:
     max_turn_bytes: int = 64 * 1024 * 1024
     eager: bool = False
     hide: frozenset[str] = frozenset()
-    producer: Callable[[Any, Any], object] | None = None
+    producer: HubProducer | None = None
     on_end: Callback | None = None
     on_lost: Callback | None = None
 

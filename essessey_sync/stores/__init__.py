@@ -29,6 +29,8 @@ def from_url(url: str) -> EventStore:
             return PostgresEventStore(f"postgresql://{rest}")
         case "redis" | "rediss" | "unix":
             return RedisEventStore(f"{scheme.lower()}://{rest}")
+        case "django":
+            raise ConfigurationError("Only a DjangoHub can use a django:// store.")
     raise ConfigurationError(  # The rest of the URL may hold a password.
         "A store URL is memory://, sqlite:///relative/path, sqlite:////absolute/path, "
         "postgresql://host/database, redis://host or rediss://host. "
