@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from essessey_sync.core.event import Event
 from essessey_sync.core.threads import carried_variables, start_thread
-from essessey_sync.errors import TurnCancelled
+from essessey_sync.errors import PublicError, TurnCancelled
 from essessey_sync.hub import failures
 from essessey_sync.hub.debts import Debts
 from essessey_sync.hub.host import Host
@@ -23,6 +23,7 @@ from essessey_sync.hub.replica import Replica
 from essessey_sync.hub.replicator import Replicator
 from essessey_sync.hub.settings import Settings
 from essessey_sync.hub.tool_gate import ToolGate
+from essessey_sync.hub.tracing import TurnSpan
 from essessey_sync.hub.turn_log import TurnLog
 from essessey_sync.message.parsed import ErrorInfo
 from essessey_sync.message.publisher import Publisher
@@ -80,6 +81,7 @@ class Run:
         )
         self._pub.eager = settings.eager
         self._pub.may_block = bool(job.sinks)
+        self._span = TurnSpan(record, self._pub, self._variables)
         self._changed = threading.Condition(threading.RLock())  # Guards everything below.
         self._state = State.CLAIMED
         self._deadline = time.monotonic() + (job.max_duration or settings.max_duration)
@@ -193,7 +195,8 @@ class Run:
     def start(self) -> None:
         """Start the producer: in a transaction, at the commit or when the turn is first read."""
         if self._services.settings.eager:
-            self.produce_here()
+            with suppress(PublicError):  # It is meant for the client, so the test reads it there.
+                self.produce_here()
         elif not self._services.host.after_commit(self._launch, self._roll_back):
             self._launch()
         with self._changed:
@@ -443,8 +446,16 @@ class Run:
                     self._pub.cancel(failures.PRODUCER_LOST)
                 if self._sinks is not None:
                     self._sinks.feed(self._last_events())
+                self._end_span()
         finally:
             self._take(Input.TOLD)
+
+    def _end_span(self) -> None:
+        if self._failure is not None:
+            self._span.end("failed", self._failure.json()["error"]["type"])
+        else:
+            error = self._ending.error
+            self._span.end(_name_of(self._ending), error.type if error else None)
 
     @contextmanager
     def _user_code(self, kind: str) -> Iterator[None]:

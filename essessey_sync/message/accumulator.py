@@ -182,6 +182,7 @@ class Accumulator:
                 update = msgspec.json.decode(event.data, type=payloads.MessageDelta)
                 self.stop_reason = update.delta.stop_reason or self.stop_reason
                 self.stop_sequence = update.delta.stop_sequence or self.stop_sequence
+                self.model = update.delta.model or self.model
                 self._revise_usage(update.usage)
                 return ()
             case wire.MESSAGE_STOP:
@@ -304,6 +305,7 @@ class Accumulator:
         self.stop_reason = self.stop_sequence = None
         kind, text = str(error.get("type") or "error"), str(error.get("message") or "")
         self.error = ErrorInfo(kind, text, recovering=error.get("recovering") is True)
+        self.model = str(payload.get("model") or self.model)
         self._revise_usage(payload.get("usage"))
 
     def _revise_usage(self, counts: object) -> None:

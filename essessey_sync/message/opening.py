@@ -58,8 +58,9 @@ def opening_events(earlier: Sequence[Event], ids: Ids, answers: Answers) -> list
     carried = [(wire.PING, wire.payload(wire.PING)), *past.payloads()]
     header = {"events": len(carried) + 1, "blocks": len(past.blocks), "round": past.last_round}
     header |= _about_the_pause(past.message, answers)
+    model = past.message.model or ids.model
     start = wire.message_start(
-        ids.message_id, ids.stream_id, ids.model, past.message.usage, part=ids.part, carried=header
+        ids.message_id, ids.stream_id, model, past.message.usage, part=ids.part, carried=header
     )
     payloads = [(wire.MESSAGE_START, start), *carried, *past.settle_calls(answers)]
     return [

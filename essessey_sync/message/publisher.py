@@ -3,6 +3,7 @@
 import copy
 import logging
 import secrets
+import time
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from types import TracebackType
@@ -99,6 +100,7 @@ class Publisher:
         self.context = context
         self.may_block = True  # Whether the sink can wait, which keeps it off the shared loop.
         self.eager = False  # Whether tools run on the producer's own thread, for tests.
+        self.first_block_at: float | None = None  # By `time.monotonic()`. A result is not one.
         self._outbox = Outbox(sink, epoch or mint_id(), lock)
         self._on_ending = on_ending
         self.tool_guard = tool_guard or ToolGuard()
@@ -235,6 +237,8 @@ class Publisher:
             self._close_implicit_blocks(kind)
             self._outbox.record(wire.BLOCK_START, payload)
             self._ledger.add(index, start)
+            if self.first_block_at is None and kind != "tool_result":
+                self.first_block_at = time.monotonic()
             if previous_round:
                 self._message.stop_reason = None
             if len(self._open) > 2 * len(self._message.open_blocks):
@@ -277,6 +281,13 @@ class Publisher:
         with self.lock:
             self.start()
             self._message.usage += spent
+
+    def note_model(self, name: str) -> None:
+        """Record which model is answering, to go out with the ending. `relay` calls it."""
+        with self.lock:
+            if name and not self._outbox.ended:
+                self.start()
+                self._message.model = mend_surrogates(name)
 
     def begin_round(self) -> None:
         """Record that an answer of the model begins. It replaces any round that failed.
@@ -431,15 +442,19 @@ class Publisher:
         """Return the message that readers will have if the turn ends this way."""
         with self.lock:
             message = copy.copy(self._message)  # An ending changes no block.
-            for name, payload in ending.payloads(message.usage):
+            for name, payload in self._last_payloads(ending):
                 message.feed(Event(name, payload))
             return message.snapshot()
 
     def send_ending(self, ending: Ending) -> None:
         """Send the turn's last events. Only `on_ending` has cause to call this."""
         with self.lock:
-            for name, payload in ending.payloads(self._message.usage):
+            for name, payload in self._last_payloads(ending):
                 self._outbox.record(name, payload)
+
+    def _last_payloads(self, ending: Ending) -> list[tuple[str, bytes]]:
+        message = self._message
+        return ending.payloads(message.usage, "" if message.model == self.model else message.model)
 
     def _end(self, ending: Ending) -> None:
         with self.lock:

@@ -112,12 +112,13 @@ class Ending(msgspec.Struct, frozen=True):
     stop_sequence: str | None = None
     error: ErrorInfo | None = None
 
-    def payloads(self, usage: Usage) -> list[tuple[str, bytes]]:
-        """Return the names and payloads of the turn's last events."""
+    def payloads(self, usage: Usage, model: str = "") -> list[tuple[str, bytes]]:
+        """Return the names and payloads of the turn's last events. `model` corrects the start's."""
+        named = {"model": model} if model else {}
         if self.error is not None:
             spent = {"usage": counts(usage)} if usage else {}
-            return [(ERROR, payload(ERROR, error=self.error, **spent))]
-        delta = {"stop_reason": self.stop_reason, "stop_sequence": self.stop_sequence}
+            return [(ERROR, payload(ERROR, error=self.error, **spent, **named))]
+        delta = {"stop_reason": self.stop_reason, "stop_sequence": self.stop_sequence, **named}
         return [
             (MESSAGE_DELTA, payload(MESSAGE_DELTA, delta=delta, usage=counts(usage))),
             (MESSAGE_STOP, payload(MESSAGE_STOP)),

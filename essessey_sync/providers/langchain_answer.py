@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from essessey_sync.core.pooling import release_before_waiting
 from essessey_sync.errors import UpstreamError
 from essessey_sync.message.publisher import Publisher
 from essessey_sync.message.wire import CUT_OFF
@@ -18,6 +19,7 @@ class Answer:
 
     def __init__(self, pub: Publisher) -> None:
         pub.begin_round()
+        release_before_waiting()
         self.writer = RoundWriter(pub, "langchain", is_for_framework=True)
         self._router = CallRouter(self.writer)
         self._reasoning = Reasoning(self.writer)
@@ -44,6 +46,7 @@ class Answer:
                 count(details, "cache_creation"),
             )
         about = (generation.generation_info or {}) | getattr(message, "response_metadata", {})
+        self.writer.pub.note_model(str(about.get("model_name") or ""))
         stop_reason = stop_reason_for(_finish_reason(about))
         if stop_reason == CUT_OFF:
             self.writer.abandon()

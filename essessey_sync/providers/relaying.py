@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
+from essessey_sync.core.pooling import release_before_waiting
 from essessey_sync.errors import TurnCancelled, UpstreamError
 from essessey_sync.message import wire
 from essessey_sync.message.publisher import Publisher
@@ -86,7 +87,9 @@ class Attempt:
         return self._reader.body.held_bytes if isinstance(self._reader, RoundReader) else 0
 
     def finish(self) -> Round:
-        return self._reader.finish()
+        round = self._reader.finish()
+        self._pub.note_model(round.model)
+        return round
 
     def fail(self, failure: Exception) -> None:
         """End the round as failed. Raises `TurnCancelled` if the cause was a stop."""
@@ -103,8 +106,10 @@ def _pull(pub: Publisher, upstream: Any, attempt: Attempt) -> Round:
     try:
         if _is_function(upstream):
             attempt.begin()  # First, so that the request's history holds no failed round.
+            release_before_waiting()
             with blaming_upstream(pub):
                 upstream = _on_loop(upstream) if opens_on_loop(upstream) else upstream()
+        release_before_waiting()
         read = async_upstream.read if async_upstream.is_async(upstream) else sync_upstream.read
         read(pub, upstream, attempt)
         return attempt.finish()

@@ -11,6 +11,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
+from essessey_sync.core.pooling import release_before_waiting
 from essessey_sync.core.threads import start_thread
 from essessey_sync.errors import ConfigurationError, PublicError, TurnCancelled
 from essessey_sync.message.parsed import CallState, ParsedStream, ToolCall
@@ -123,6 +124,7 @@ def _run_round(
             if pub.eager:
                 _run_here(pub, jobs)
             else:
+                release_before_waiting()
                 _run_all(pub, jobs, max_parallel)
 
 

@@ -50,7 +50,9 @@ class Translator(ABC):
 
     def identify(self, response: Json) -> None:
         self.provider_id = self.provider_id or str(response.get(self.id_field) or "")
-        self.model = self.model or str(response.get(self.model_field) or "")
+        if not self.model and (model := response.get(self.model_field)):
+            self.model = str(model)
+            self.writer.pub.note_model(self.model)  # Now, so that a stopped turn has it too.
 
 
 def count(counts: object, *names: str) -> int:
