@@ -2,6 +2,7 @@
 
 from essessey_sync.dialects.ai_sdk import AiSdk
 from essessey_sync.dialects.base import Dialect, Reading, Translator
+from essessey_sync.dialects.chat_request import ChatRequest, read_chat_request
 from essessey_sync.dialects.ui_message import to_ui_message
 from essessey_sync.errors import UnsupportedFormat
 from essessey_sync.message.changes import (
@@ -23,6 +24,7 @@ __all__ = [
     "BlocksRetracted",
     "CallsMarked",
     "Change",
+    "ChatRequest",
     "ContentAdded",
     "Dialect",
     "EventPublished",
@@ -30,12 +32,13 @@ __all__ = [
     "Translator",
     "TurnEnded",
     "TurnStarted",
+    "read_chat_request",
     "to_ui_message",
 ]
 
 DIALECTS: dict[str, Dialect] = {
     "ai-sdk": AiSdk(),
-    "ai-sdk-7": AiSdk(resets_steps=True),
+    "ai-sdk-7": AiSdk(is_version_7=True),
 }
 """The names that `dialect=` takes. An application may add its own."""
 

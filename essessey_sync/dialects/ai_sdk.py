@@ -6,7 +6,8 @@ Its client throws at a chunk that it cannot place, which loses the rest of the a
 - No step ends while a part is open, since the client forgets the open parts of earlier steps.
 - No value has a key that the client's JSON parser refuses.
 - `reset-step`, the one chunk that removes parts, goes only to version 7. Otherwise a retracted
-  part stays, and the message's metadata names its position.
+  part stays, and the message's metadata names its position. Nor does 6 know a denial's
+  `tool-approval-response`.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -48,24 +49,25 @@ Chunks = Iterator[Json | bytes]
 
 @dataclass(frozen=True)
 class AiSdk(Dialect):
-    resets_steps: bool = False
+    is_version_7: bool = False
 
     headers: ClassVar = {"X-Vercel-AI-UI-Message-Stream": "v1"}
     is_quick = True
 
     def translator(self, reading: Reading) -> Translator:
-        return _UiChunks(reading.message, self.resets_steps)
+        return _UiChunks(reading.message, self.is_version_7)
 
 
 class _UiChunks(Translator):
-    def __init__(self, message: Accumulator, resets_steps: bool) -> None:
-        self._resets_steps = resets_steps
+    def __init__(self, message: Accumulator, is_version_7: bool) -> None:
+        self._is_version_7 = is_version_7
         self._message = message
         self._layout = Layout()
         self._delta_heads: dict[int, bytes] = {}  # By index, for each part that is open.
         self._calls: dict[str, BlockState] = {}
         self._cited: set[str] = set()
         self._cited_by: dict[int, list[str]] = {}  # By index, the sources that a block added.
+        self._has_rejoined = False
         self._in_step = False
         self._step_is_over = False  # It held a retracted round, so the next block needs another.
 
@@ -76,7 +78,7 @@ class _UiChunks(Translator):
         return (Event("", head + encode(change.content) + b"}"),) if head else ()
 
     def rejoin(self) -> Sequence[Event]:
-        self._in_step = False
+        self._has_rejoined = True
         return _events([self._opening()])
 
     def _opening(self) -> Json:
@@ -132,8 +134,7 @@ class _UiChunks(Translator):
             if call := self._calls.get(ui.answered_call(block)):
                 if call.index in self._delta_heads:  # Or its late input would erase the result.
                     yield from self._stop(call)
-                result = ui.outcome(block)
-                yield {"type": f"tool-{result.pop('state')}", **ui.call_ids(call.start), **result}
+                yield from self._result(call, ui.outcome(block))
         elif prose := ui.PROSE.get(state.type):
             yield {"type": f"{prose}-end", "id": str(state.index)}
             for source in ui.sources(block, self._cited):
@@ -143,14 +144,35 @@ class _UiChunks(Translator):
         else:
             cut_off = self._message.ended and not state.closed
             if isinstance(block["input"], dict) and not (cut_off or state.damaged):
-                fields = {"toolName": block["name"], **ui.call_ids(block)}
-                yield {
-                    "type": "tool-input-available",
-                    **fields,
-                    "input": ui.safe(block["input"]),
-                }
+                yield _input(block) | ({"providerExecuted": True} if self._is_old(state) else {})
             else:
                 yield _input_error(state, ui.BAD_INPUT)
+
+    def _is_old(self, call: BlockState) -> bool:
+        """Whether it is from an earlier part, so that a replay must not make the page run it."""
+        carried = self._message.carried
+        return carried is not None and call.index < carried.blocks
+
+    def _result(self, call: BlockState, outcome: Json) -> Chunks:
+        id, state = call.start["id"], outcome.pop("state")
+        if state != "output-denied":
+            unmarked = {"providerExecuted": False} if self._is_old(call) else {}
+            yield {"type": f"tool-{state}", **unmarked, **ui.call_ids(call.start), **outcome}
+            return
+        if not self._has_rejoined:  # Or the client has the approval, and the user's reason.
+            yield _approval_request(id)
+            if self._is_version_7:
+                yield {"type": "tool-approval-response", "approvalId": id, "approved": False}
+        yield {"type": "tool-output-denied", "toolCallId": id}
+
+    def _pending(self) -> Chunks:
+        """These wait for the end, because the turn takes no answer before it."""
+        for pending in self._message.snapshot().pending if self._message.call_states else ():
+            call = self._calls[pending.call.id]
+            if pending.kind == "approval":
+                yield _approval_request(pending.call.id)
+            elif self._is_old(call):
+                yield {"providerExecuted": False} | _input(call.to_dict())
 
     def _data_part(self, event: AppEvent) -> Json:
         self._layout.add_event(event)
@@ -162,7 +184,7 @@ class _UiChunks(Translator):
             self._forget_sources(block)
             if ui.is_call(block.start):
                 self._calls.pop(block.start["id"], None)
-        if self._resets_steps:
+        if self._is_version_7:
             yield from self._reset_step()
         marked = []
         for block in blocks:
@@ -206,6 +228,7 @@ class _UiChunks(Translator):
         message = self._message
         for index in list(self._delta_heads):
             yield from self._stop(message.blocks[index])
+        yield from self._pending()
         if self._in_step:
             yield {"type": "finish-step"}
         metadata = {"messageMetadata": ui.metadata(message)}
@@ -223,6 +246,15 @@ class _UiChunks(Translator):
 
 def _events(chunks: Iterable[Json | bytes]) -> list[Event]:
     return [Event("", chunk if isinstance(chunk, bytes) else encode(chunk)) for chunk in chunks]
+
+
+def _input(call: Json) -> Json:
+    fields = {"toolName": call["name"], **ui.call_ids(call)}
+    return {"type": "tool-input-available", **fields, "input": ui.safe(call["input"])}
+
+
+def _approval_request(call_id: str) -> Json:
+    return {"type": "tool-approval-request", "approvalId": call_id, "toolCallId": call_id}
 
 
 def _input_error(call: BlockState, why: str) -> Json:

@@ -50,6 +50,12 @@ def to_ui_message(parsed: ParsedStream | Json, *, hide: Hide = ()) -> Json:
         elif position not in unfinished and (call := calls.get(answered_call(block))):
             call.pop("errorText", None)
             call.update(outcome(block))
+            if block.get("denied"):
+                call["approval"] = {"id": call["toolCallId"], "approved": False}
+    for pending in parsed.pending:
+        if pending.kind == "approval":
+            id = pending.call.id
+            calls[id].update(state="approval-requested", approval={"id": id})
     return {
         "id": parsed.message_id,
         "role": "assistant",
@@ -73,8 +79,9 @@ def is_call(block: ContentBlock) -> bool:
 
 
 def call_ids(call: ContentBlock) -> Json:
-    by_provider = {} if call["type"] == "tool_use" else {"providerExecuted": True}
-    return {"toolCallId": call["id"], **by_provider}
+    """`providerExecuted` keeps a call from `onToolCall`, which must not get a hidden input."""
+    is_for_the_page = call["type"] == "tool_use" and not call.get("hidden")
+    return {"toolCallId": call["id"], **({} if is_for_the_page else {"providerExecuted": True})}
 
 
 def answered_call(block: ContentBlock) -> str:
@@ -83,6 +90,8 @@ def answered_call(block: ContentBlock) -> str:
 
 
 def outcome(result: ContentBlock) -> Json:
+    if result.get("denied"):
+        return {"state": "output-denied"}
     content = result.get("content")
     server_error = isinstance(content, dict) and str(content.get("type")).endswith("_error")
     if result.get("is_error") or server_error:

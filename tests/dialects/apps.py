@@ -2,14 +2,18 @@
 
 import json
 import os
+import re
 from collections import defaultdict
 from pathlib import Path
+from types import SimpleNamespace
 
 from essessey_sync import PublicError
 from essessey_sync.dialects import to_ui_message
 from essessey_sync.providers import relay
 from tests.apps.scripts import hub_options, scratch
 from tests.message.random_turns import random_turn, retried
+from tests.support.agent import Agent
+from tests.support.corpus import ROOT
 from tests.support.turns import rich_turn
 from tests.support.waiting import wait_until
 
@@ -92,6 +96,58 @@ def flask_app():
     @app.post("/v1/messages")
     def messages():
         return sse_response(hub.start(producer(request.json["messages"][0]["content"]), owner=1))
+
+    app.get("/stats")(hub.stats)
+    return app
+
+
+def manual_app():
+    """The routes of docs/ai-sdk.md, with an agent that the question chooses."""
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/ai-sdk.md").read_text(), re.DOTALL)[1]
+
+    def produce(pub):
+        *_, question = (m for m in names["history"]["1", pub.stream_id] if m["role"] == "user")
+
+        def pause(kind, round):
+            if "slowly" in question["parts"][0]["text"] and round == 1:
+                wait_until(lambda: scratch(pub.stream_id).exists() or pub.cancelled, timeout=100)
+
+        match question["parts"][0]["text"].split()[0]:
+            case "refund":
+                Agent(["look", "refund"], needs_approval=["refund"], pause=pause)(pub)
+            case "look":
+                Agent(["look"], on_client=["look"], pause=pause)(pub)
+            case word:
+                pub.text(word.upper())
+
+    names = {"__name__": __name__, "current_user": SimpleNamespace(id=1), "produce": produce}
+    exec(code, names)
+    return names["app"]
+
+
+def recovering_app():
+    """Its agent waits in its second round, until the test lets it go on."""
+    from flask import Flask, request
+
+    from essessey_sync.flask import FlaskHub, sse_response
+
+    def agent(pub, turn):
+        def pause(kind, round):
+            if (kind, round, turn.part) == ("word", 1, 1) and "r1w2" in pub.snapshot().text:
+                wait_until(lambda: pub.cancelled, timeout=100)
+
+        Agent(["look"], pause=pause)(pub)
+
+    app = Flask(__name__)
+    hub = FlaskHub(app, producer=agent, **hub_options())
+
+    @app.post("/api/chat")
+    def ask():
+        return sse_response(hub.start(stream_id=request.json["id"], owner=1), dialect="ai-sdk")
+
+    @app.get("/api/chat/<id>/stream")
+    def resume(id):
+        return sse_response(hub.find(id, owner=1, live=True), dialect="ai-sdk")
 
     app.get("/stats")(hub.stats)
     return app

@@ -1,8 +1,6 @@
 """The translation itself, and how a view serves it."""
 
 import json
-import re
-from types import SimpleNamespace
 
 import pytest
 from flask import Flask
@@ -12,7 +10,6 @@ from essessey_sync.dialects import to_ui_message
 from essessey_sync.flask import FlaskHub, sse_response
 from essessey_sync.message.deltas import merge_deltas
 from essessey_sync.sse import SSESource
-from tests.support.corpus import ROOT
 from tests.support.dialects import translate
 from tests.support.turns import published, rich_turn
 
@@ -145,15 +142,3 @@ def test_a_reader_gets_the_whole_turn_whatever_resume_point_it_sends(app):
 def test_an_unknown_dialect_is_an_error_that_lists_the_known_ones(app):
     with app.test_request_context(), pytest.raises(UnsupportedFormat, match="'ai-sdk'"):
         sse_response([], dialect="vercel")
-
-
-def test_the_manuals_routes_answer_save_and_then_have_nothing_to_resume(app):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/ai-sdk.md").read_text(), re.DOTALL)
-    names = {"app": app, "hub": FlaskHub(app), "current_user": SimpleNamespace(id=1)}
-    exec(code, names | {"produce": rich_turn})
-    client, question = app.test_client(), {"id": "q", "role": "user", "parts": []}
-    start, *_ = SSESource(client.post("/api/chat", json={"id": "c", "messages": [question]}).data)
-    saved = client.get("/api/chat/c").json
-    assert [message["id"] for message in saved] == ["q", start.json()["messageId"]]
-    assert client.get("/api/chat/c/stream").status_code == 204
-    assert client.delete("/api/chat/c/stream").status_code == 204

@@ -8,6 +8,7 @@ from functools import cache
 import pytest
 
 from tests.dialects.node import Chat, NodeError, driver, joined
+from tests.support.agent import text_of_rounds
 from tests.support.corpus import expected, provider_cases
 from tests.support.servers import OUR_WORKER, gunicorn
 from tests.support.site import app_env, request, stats
@@ -54,9 +55,11 @@ class Conversation:
         with request(self.server, "GET", path, headers=headers) as response:
             return json.load(response)
 
-    def tab(self, messages=(), route="chat"):
+    def tab(self, messages=(), route="chat", **options):
         api = f"{self.server.url}/api/{route}"
-        return Chat(self._node, version=self._version, api=api, id=self.id, messages=messages)
+        return Chat(
+            self._node, version=self._version, api=api, id=self.id, messages=messages, **options
+        )
 
     def in_mid_answer(self):
         tab = self.tab()
@@ -233,6 +236,121 @@ def test_any_mix_of_retractions_and_keyed_events_shows_the_saved_parts(node, ser
         state = chat.tab(route=route).ask(str(seed))
         assert state["status"] == "ready", (seed, state["error"])
         assert unretracted(state["messages"][1]) == unretracted(chat.history()[1]), seed
+
+
+@pytest.fixture(params=VERSIONS)
+def manual(request, node, serve):
+    return Conversation(node, serve("manual", OUR_WORKER), request.param)
+
+
+def completed(tab):
+    """Return the answer, once the page's own follow-up has brought the end of it."""
+
+    def is_over():
+        state = tab.do("state")
+        assert state["status"] != "error", state["error"]
+        return state["status"] == "ready" and state["finishReason"] == "stop"
+
+    wait_until(is_over)
+    _, answer = tab.do("state")["messages"]
+    assert joined(answer, "text") == text_of_rounds(2)
+    return answer
+
+
+def states(message):
+    return [part["state"] for part in tool_parts(message)]
+
+
+@pytest.mark.parametrize("reloads", [False, True])
+def test_an_approval_goes_on_in_the_same_message_also_after_a_reload(manual, reloads):
+    tab = manual.tab(automatic=True)
+    _, paused = tab.ask("refund")["messages"]
+    assert states(paused) == ["output-available", "approval-requested"]
+    assert comparable(paused) == manual.history()[1]
+    if reloads:
+        tab = manual.tab(manual.history(), automatic=True)
+    tab.do("approve", id=tool_parts(paused)[1]["approval"]["id"], approved=True)
+    answer = completed(tab)
+    (_, saved) = manual.history()
+    assert answer["id"] == saved["id"] == paused["id"]
+    assert [part["type"] for part in answer["parts"]] == [part["type"] for part in saved["parts"]]
+    assert tool_parts(answer)[1]["output"] == {"done": "refund0"}
+
+
+def test_a_denial_is_shown_live_to_a_second_tab_and_in_the_history(manual, scratch):
+    tab = manual.tab(automatic=True)
+    tab.ask("refund slowly")
+    tab.do("approve", id="refund0", approved=False, reason="Too much.")
+    wait_until(lambda: "output-denied" in states(tab.do("state")["messages"][1]))
+    second = manual.tab(manual.history())
+    second.do("resume")
+    wait_until(lambda: "output-denied" in states(second.do("state")["messages"][1]))
+    (scratch / manual.id).touch()
+    answers = [completed(tab), completed(second), manual.history()[1]]
+    assert [states(each) for each in answers] == [["output-available", "output-denied"]] * 3
+    assert tool_parts(answers[0])[1]["approval"]["reason"] == "Too much."
+    manual.tab(manual.history())  # The package's validator takes it.
+
+
+@pytest.mark.parametrize(
+    "given", [{"output": {"title": "Home"}}, {"state": "output-error", "errorText": "No page."}]
+)
+def test_the_pages_tool_answers_and_a_replay_does_not_run_it_again(manual, scratch, given):
+    tab = manual.tab(automatic=True)
+    assert tab.ask("look slowly")["toolCalls"] == ["look0"]
+    tab.do("output", tool="look", toolCallId="look0", **given)
+    wait_until(lambda: tab.do("state")["messages"][1]["metadata"]["status"] == "streaming")
+    second = manual.tab(manual.history())
+    second.do("resume")
+    wait_until(lambda: second.do("state")["status"] == "streaming")
+    (scratch / manual.id).touch()
+    for answer in completed(tab), completed(second), manual.history()[1]:
+        (call,) = tool_parts(answer)
+        assert given.items() <= call.items() and not call.get("providerExecuted")
+    assert (tab.do("state")["toolCalls"], second.do("state")["toolCalls"]) == (["look0"], [])
+
+
+def test_the_history_follows_a_regeneration_and_an_edit(manual):
+    def saved_and_shown():
+        saved, shown = manual.history(), tab.settled()["messages"]
+        assert [message["id"] for message in saved] == [message["id"] for message in shown]
+        return [joined(message, "text") for message in saved]
+
+    tab = manual.tab()
+    first, _ = tab.ask("one")["messages"]
+    *_, old = tab.ask("two")["messages"]
+    tab.do("regenerate")
+    assert tab.settled()["messages"][-1]["id"] != old["id"]
+    assert saved_and_shown() == ["one", "ONE", "two", "TWO"]
+    tab.do("send", text="three", messageId=first["id"])
+    tab.settled()
+    assert saved_and_shown() == ["three", "THREE"]
+
+
+def test_a_page_sees_no_failure_when_the_producers_server_is_killed(node, serve, tmp_path):
+    env = app_env(tmp_path, store=f"sqlite:///{tmp_path}/turns.db", lease=3)
+    app = "tests.dialects.apps:recovering_app()"
+    with (
+        gunicorn(app, worker=OUR_WORKER, env=env) as dying,
+        gunicorn(app, worker=OUR_WORKER, env=env) as living,
+    ):
+        stats(living)
+        chat = Conversation(node, dying, "ai7")
+        asking = chat.tab()
+        asking.do("send", text="go")
+        wait_until(lambda: "r1w2" in asking.texts()[-1])
+        api = f"{living.url}/api/chat"
+        tabs = [Chat(node, version=each, api=api, id=chat.id, messages=[]) for each in VERSIONS]
+        for tab in tabs:
+            tab.do("resume")
+            wait_until(lambda tab=tab: "r1w2" in "".join(tab.texts()))
+        wait_until(lambda: stats(living)["taken_over"] == 2)
+        dying.stop()
+        for tab in tabs:
+            state = tab.settled()
+            (answer,) = state["messages"]
+            assert (state["status"], answer["metadata"]["status"]) == ("ready", "completed")
+            assert joined({"parts": unretracted(answer)}, "text") == text_of_rounds(2)
 
 
 def test_the_anthropic_sdk_reads_past_a_retraction(node, serve):

@@ -25,8 +25,9 @@ function begin(entry, request) {
 }
 
 const commands = {
-  async open({ version, api, id, messages }) {
-    const { AbstractChat, DefaultChatTransport, validateUIMessages } = await import(version);
+  async open({ version, api, id, messages, automatic }) {
+    const ai = await import(version);
+    const { AbstractChat, DefaultChatTransport, validateUIMessages } = ai;
     if (messages.length) await validateUIMessages({ messages });
     const entry = { pending: 0, toolCalls: [] };
     entry.chat = new (class extends AbstractChat {})({
@@ -34,11 +35,19 @@ const commands = {
       state: plainState(messages),
       transport: new DefaultChatTransport({ api }),
       onToolCall: ({ toolCall }) => void entry.toolCalls.push(toolCall.toolCallId),
+      sendAutomaticallyWhen: (state) =>
+        automatic &&
+        state.messages.at(-1).metadata?.stopReason === "tool_use" &&
+        (ai.lastAssistantMessageIsCompleteWithApprovalResponses(state) ||
+          ai.lastAssistantMessageIsCompleteWithToolCalls(state)),
       onFinish: ({ finishReason }) => (entry.finishReason = finishReason),
     });
     return chats.push(entry) - 1;
   },
-  send: ({ chat, text }) => begin(chats[chat], chats[chat].chat.sendMessage({ text })),
+  send: ({ chat, ...message }) => begin(chats[chat], chats[chat].chat.sendMessage(message)),
+  regenerate: ({ chat, ...which }) => begin(chats[chat], chats[chat].chat.regenerate(which)),
+  approve: ({ chat, ...answer }) => chats[chat].chat.addToolApprovalResponse(answer),
+  output: ({ chat, ...answer }) => chats[chat].chat.addToolOutput(answer),
   resume: ({ chat }) => begin(chats[chat], chats[chat].chat.resumeStream()),
   stop: ({ chat }) => chats[chat].chat.stop(),
   state({ chat }) {
