@@ -1,7 +1,7 @@
 """What can be set on a hub."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields
 from inspect import iscoroutinefunction, isgeneratorfunction
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -40,6 +40,7 @@ class PlainOptions(TypedDict, total=False):
     max_recoveries: int
     max_readers: int
     max_turn_bytes: int
+    trusted_wrappers: Collection[str]
     eager: bool
     hide: Hide
 
@@ -68,6 +69,7 @@ class Settings:
     max_recoveries: int = 3
     max_readers: int = 20_000
     max_turn_bytes: int = 64 * 1024 * 1024
+    trusted_wrappers: Collection[str] = ()
     eager: bool = False
     hide: frozenset[str] = frozenset()
     producer: HubProducer | None = None
@@ -88,6 +90,8 @@ class Settings:
                     require_plain(name, value)
             elif name == "hide":
                 options[name] = hidden_words(value)
+            elif name == "trusted_wrappers":
+                options[name] = _dotted_names(name, value)
             elif name == "eager":
                 if value not in (True, False):
                     raise ConfigurationError(f"eager must be True or False, not {value!r}.")
@@ -114,6 +118,14 @@ def _from_text(value: object) -> object:
         return msgspec.json.decode(value.lower(), type=bool | int | float)
     except NOT_JSON:
         return value
+
+
+def _dotted_names(name: str, value: object) -> frozenset[str]:
+    """From the environment they come as one text, joined by commas."""
+    names = value.replace(",", " ").split() if isinstance(value, str) else value
+    if not (isinstance(names, Collection) and all(isinstance(n, str) and "." in n for n in names)):
+        raise ConfigurationError(f'{name} must be a list of names such as "app.Timer": {value!r}.')
+    return frozenset(names)
 
 
 def require_plain(name: str, value: object) -> None:
