@@ -10,6 +10,7 @@ from typing import NamedTuple
 from essessey_sync import sse
 from essessey_sync.core.event import Event
 from essessey_sync.core.jsontext import encode
+from essessey_sync.core.protocols import close_if_closable
 from essessey_sync.dialects import Dialect, find_dialect
 from essessey_sync.errors import (
     BadAnswer,
@@ -32,13 +33,7 @@ from essessey_sync.hub.watch import Watch
 from essessey_sync.message.hidden import Hide
 from essessey_sync.message.publisher import Context
 from essessey_sync.wsgi.reader import Streamable, check_streamable, is_started_by, open_reader
-from essessey_sync.wsgi.request import (
-    HAS_ROOM,
-    STREAMS_A_TURN,
-    Environ,
-    read_request,
-    warn_of_sync_worker,
-)
+from essessey_sync.wsgi.request import Environ, admit_stream, read_request
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +74,6 @@ def stream_answer(
     headers = {**sse.HEADERS, **(dialect.headers if dialect else {})}
     if resume_url:
         headers["Content-Location"] = resume_url
-    warn_of_sync_worker(environ)
     try:
         if isinstance(what, NoTurn) and request.method == "HEAD":
             source: Iterable[Event] | None = []
@@ -112,14 +106,14 @@ def _resuming_headers(what: Turn | Watch, heartbeat: float) -> dict[str, str]:
 def _body(
     environ: Environ, request: Request, what: Streamable, source: Iterable[Event]
 ) -> sse.Body:
-    if not (isinstance(what, Turn | Watch) and isinstance(source, Cursor)):
-        return sse.body(source)
-    if not is_started_by(request, what) and HAS_ROOM in environ and not environ[HAS_ROOM]():
-        source.close()
-        raise TooManyReaders("This worker has no descriptors left for another reader.")
-    if STREAMS_A_TURN in environ:
-        environ[STREAMS_A_TURN]()
-    return sse.body(source, heartbeat=source.settings.heartbeat)
+    cursor = source if isinstance(what, Turn | Watch) and isinstance(source, Cursor) else None
+    try:
+        if not isinstance(source, list):  # That is sent at once.
+            admit_stream(environ, cursor, limited=not is_started_by(request, what))
+    except TooManyReaders:
+        close_if_closable(source)
+        raise
+    return sse.body(cursor, heartbeat=cursor.settings.heartbeat) if cursor else sse.body(source)
 
 
 def error_body(code: str, message: str) -> bytes:

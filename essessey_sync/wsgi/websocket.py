@@ -25,7 +25,8 @@ from essessey_sync.wsgi.reader import (
     open_reader,
     repeats_a_spawn,
 )
-from essessey_sync.wsgi.request import Environ, read_request, warn_of_sync_worker
+from essessey_sync.wsgi.request import Environ, read_request
+from essessey_sync.wsgi.servers import check_server
 
 logger = logging.getLogger(__name__)
 
@@ -141,7 +142,7 @@ def websocket_answer(
     finally:
         if socket is None:
             _abandon(request, what)
-    warn_of_sync_worker(environ)
+    check_server(environ)
     return Upgrade(socket, what, request, context)
 
 

@@ -53,6 +53,8 @@ def save(message):
 
 def hub_options():
     options = json.loads(os.environ.get("HUB", "{}"))
+    if options.pop("on_end", False):
+        options["on_end"] = lambda turn: record("ended", turn.stream_id, turn.status)
     return options | {"on_lost": lambda turn: record("lost", turn.stream_id)}
 
 

@@ -1,6 +1,8 @@
 """The test apps under middleware, as factories for gunicorn."""
 
+import importlib
 import os
+import threading
 
 from tests.apps import scripts
 
@@ -34,6 +36,64 @@ def django_redactor(get_response):
         response = get_response(request)
         if response.streaming:
             response.streaming_content = map(_redact, response.streaming_content)
+        return response
+
+    return middleware
+
+
+class Counting:
+    """A harmless wrapper that the library does not know."""
+
+    __slots__ = ("chunks", "count")
+
+    def __init__(self, chunks):
+        self.chunks, self.count = chunks, 0
+
+    def __iter__(self):
+        for chunk in self.chunks:
+            self.count += len(chunk)
+            yield chunk
+
+    def close(self):
+        getattr(self.chunks, "close", lambda: None)()
+
+
+def wsgi_counter(inner=None):
+    from tests.apps.flask_app import app
+
+    def counting(environ, start_response):
+        def start(status, headers):
+            return start_response(status, [*headers, ("Access-Control-Allow-Origin", "*")])
+
+        return Counting((inner or app)(environ, start))
+
+    return counting
+
+
+def counted_redactor():
+    return wsgi_counter(wsgi_redactor())
+
+
+def flask_counter():
+    from tests.apps.flask_app import app
+
+    @app.after_request
+    def count(response):
+        response.response = Counting(response.response)
+        return response
+
+    return app
+
+
+def passing_on(request, chunks):
+    yield from chunks
+
+
+def django_counter(get_response):
+    def middleware(request):
+        response = get_response(request)
+        if response.streaming:
+            response.streaming_content = passing_on(request, response.streaming_content)
         return response
 
     return middleware
@@ -97,6 +157,44 @@ def observed(framework):
         return result
 
     return OpenTelemetryMiddleware(noting)
+
+
+def under_new_relic(framework):
+    """Developer mode reports to nobody, and the agent is kept from asking what cloud it is in."""
+    for name in [name for name in os.environ if name.startswith("NEW_RELIC_")]:
+        del os.environ[name]
+    import newrelic.agent
+
+    settings = newrelic.agent.global_settings()
+    settings.enabled = settings.developer_mode = True
+    settings.host = settings.otlp_host = "127.0.0.1"
+    detections = [name for name in dir(settings.utilization) if name.startswith("detect_")]
+    for name in detections:
+        setattr(settings.utilization, name, False)
+    newrelic.agent.initialize()
+    assert settings.developer_mode and "detect_aws" in detections
+    assert not any(getattr(settings.utilization, name) for name in detections)
+    assert newrelic.agent.register_application(timeout=60).active
+    app = importlib.import_module(f"tests.apps.{framework}_app").app
+
+    def noting(environ, start_response):
+        result = app(environ, start_response)
+        scripts.record("wrappers", type(result).__name__, type(result.generator).__name__)
+        return result
+
+    return noting
+
+
+def used_at_import():
+    from tests.apps.flask_app import app
+
+    app.hub.wake()
+    app.hub.turns(owner=1)
+    try:
+        app.hub.start(scripts.producer({}), stream_id="at-import", owner=1)
+    except RuntimeError as refusal:
+        scripts.record("refused", str(refusal), threading.active_count())
+    return app
 
 
 def unknown_gunicorn():

@@ -14,14 +14,21 @@ from tests.apps import scripts, wrapped
 from tests.apps.flask_app import app
 
 
-def lazy_redactor():
+def _lazy(inner):
     """It calls neither the app nor `start_response` until the server reads the body."""
-    redacting = wrapped.wsgi_redactor()
 
     def lazily(environ, start_response):
-        yield from redacting(environ, start_response)
+        yield from inner(environ, start_response)
 
     return lazily
+
+
+def lazy_redactor():
+    return _lazy(wrapped.wsgi_redactor())
+
+
+def lazy_counter():
+    return _lazy(wrapped.wsgi_counter())
 
 
 def with_plain_sources():

@@ -1,5 +1,6 @@
 """What becomes of turns and readers when a worker is told to stop."""
 
+import os
 import signal
 import time
 from contextlib import suppress
@@ -16,6 +17,14 @@ from tests.support.waiting import in_thread, wait_until
 
 pytestmark = pytest.mark.slow
 
+QUIT_WHILE_QUITTING = """
+import signal
+
+def worker_int(worker):
+    worker.log.info("The worker is quitting.")
+    signal.raise_signal(signal.SIGQUIT)
+"""
+
 
 @pytest.fixture
 def store(tmp_path):
@@ -26,6 +35,11 @@ def is_accepting(worker):
     with suppress(psutil.NoSuchProcess):
         return any(each.status == psutil.CONN_LISTEN for each in worker.net_connections())
     return False
+
+
+def is_draining(site, pid):
+    """gunicorn 23 drops a connection that it accepts as it stops, so a test waits for this."""
+    return not is_accepting(psutil.Process(pid)) and len(site.workers) > 1
 
 
 def test_a_hup_under_100_live_turns_loses_none(serve, store, tmp_path):
@@ -43,6 +57,45 @@ def test_a_hup_under_100_live_turns_loses_none(serve, store, tmp_path):
         assert not psutil.wait_procs(old, timeout=20)[1]
         assert len(records(tmp_path, "finished")) == 100
         assert "Traceback" not in site.log
+
+
+def test_workers_are_replaced_while_an_old_one_drains_after_a_hup(serve, store, tmp_path):
+    with serve("--max-requests", "5", "--graceful-timeout", "600", store=store) as site:
+        source = stream(site, "POST", "/turn/a?gate=g")
+        old = stats(site)["pid"]
+        site.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: site.log.count("Booting worker") == 2)
+        wait_until(lambda: is_draining(site, old))
+        new = stats(site)["pid"]
+        # Past its limit it serves on, because one worker is leaving already.
+        assert {stats(site)["pid"] for _ in range(10)} == {new}
+        psutil.Process(new).kill()
+        assert stats(site)["pid"] not in (old, new)
+        (tmp_path / "g").touch()
+        assert reassemble(source).status == "completed"
+
+
+def test_a_worker_at_max_requests_is_replaced_before_its_turns_end(serve, store, tmp_path):
+    with serve("--max-requests", "2", "--graceful-timeout", "600", store=store) as site:
+        source = stream(site, "POST", "/turn/a?gate=g")
+        old = stats(site)["pid"]
+        wait_until(lambda: is_draining(site, old))
+        assert stats(site)["pid"] != old
+        (tmp_path / "g").touch()
+        assert reassemble(source).status == "completed"
+        wait_until(lambda: len(site.workers) == 1)
+
+
+def test_a_second_signal_does_not_interrupt_a_quick_stop(serve, tmp_path):
+    config = tmp_path / "config.py"
+    config.write_text(QUIT_WHILE_QUITTING)
+    with serve("--config", config, "--graceful-timeout", "600") as site:
+        source = stream(site, "POST", "/turn/a?gate=never")
+        head = read_until_text(source)
+        os.killpg(site.process.pid, signal.SIGINT)  # As a terminal does at Ctrl-C.
+        assert reassemble([*head, *source]).error.type == "shutdown"
+        assert site.process.wait(20) == 0
+        assert site.log.count("is quitting") == 1
 
 
 @pytest.mark.parametrize("cause", ["TERM", "max-requests"])

@@ -1,6 +1,7 @@
 """Which streams the worker takes over, and how it holds them."""
 
 import http.client
+import re
 import socket
 import ssl
 import subprocess
@@ -16,7 +17,8 @@ from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
-EXPLAINED = "Streams are each holding a request thread"
+EXPLAINED = "Streams are each holding a thread"
+COUNTING = "tests.apps.wrapped.Counting"
 
 
 @pytest.mark.parametrize("app", APPS.values(), ids=APPS)
@@ -109,14 +111,15 @@ def test_a_stream_that_can_get_no_descriptor_stays_on_its_thread(serve):
         {"app": "tests.apps.wrapped:flask_redactor()"},
         {"app": APPS["django"], "env": {"MORE_MIDDLEWARE": "tests.apps.wrapped.django_redactor"}},
         {"app": "tests.gunicorn.apps:lazy_redactor()"},
+        {"app": "tests.apps.wrapped:counted_redactor()", "trusted_wrappers": [COUNTING]},
     ],
-    ids=["wsgi", "flask", "django", "lazy"],
+    ids=["wsgi", "flask", "django", "lazy", "under-a-trusted-one"],
 )
 def test_a_middleware_that_changes_the_body_is_never_bypassed(serve, setup):
     with serve(**setup) as site:
         assert [message(site, "POST", "/turn/a?count=2").text for _ in "ab"] == ["* 1 "] * 2
         assert site.log.count(EXPLAINED) == 1
-        assert "wraps the body" in site.log
+        assert re.search("builtins.map wraps the body|lazily calls the view", site.log)
 
 
 @pytest.mark.parametrize("framework", APPS)
@@ -129,6 +132,38 @@ def test_streams_under_sentry_and_opentelemetry_are_taken_over(serve, tmp_path, 
         (tmp_path / "g").touch()
         assert reassemble(source).text == counted(2)
         assert "Traceback" not in site.log
+
+
+@pytest.mark.parametrize("serve", ["newest"], indirect=True)
+@pytest.mark.parametrize("framework", APPS)
+def test_streams_under_new_relic_and_structlog_are_taken_over(serve, tmp_path, framework):
+    env = {"MORE_MIDDLEWARE": "django_structlog.middlewares.RequestMiddleware"}
+    with serve(app=f"tests.apps.wrapped:under_new_relic('{framework}')", env=env) as site:
+        source = stream(site, "POST", "/turn/a?gate=g")
+        assert stats(site)["taken_over"] == 1
+        wrappers = ["_WSGIApplicationIterable", "_WSGIApplicationMiddleware"]
+        assert records(tmp_path, "wrappers")[0] == wrappers
+        (tmp_path / "g").touch()
+        assert reassemble(source).text == counted(2)
+        assert "Traceback" not in site.log
+
+
+@pytest.mark.parametrize("serve", ["newest"], indirect=True)
+@pytest.mark.parametrize(
+    "setup",
+    [
+        {"app": "tests.apps.wrapped:wsgi_counter()"},
+        {"app": "tests.apps.wrapped:flask_counter()"},
+        {"app": APPS["django"], "env": {"MORE_MIDDLEWARE": "tests.apps.wrapped.django_counter"}},
+    ],
+    ids=["wsgi", "flask", "django"],
+)
+def test_the_name_that_the_log_gives_a_wrapper_makes_it_trusted(serve, setup):
+    with serve(**setup) as site:
+        assert message(site, "POST", "/turn/a?count=2").text == counted(2)
+        name = re.search(r"because (\S+) wraps the body", site.log)[1]
+    with serve(**setup, trusted_wrappers=name) as site, stream(site, "POST", "/turn/a?gate=g"):
+        assert stats(site)["taken_over"] == 1
 
 
 @pytest.fixture(scope="module")
@@ -144,8 +179,12 @@ def test_tls_at_gunicorn_falls_back(serve, certificate):
     with serve("--certfile", certificate, "--keyfile", certificate) as site:
         context = ssl.create_default_context(cafile=certificate)
         connection = http.client.HTTPSConnection("127.0.0.1", site.port, context=context)
-        connection.request("POST", "/turn/a?count=3")
-        assert reassemble(SSESource(connection.getresponse())).text == counted(3)
+        connection.request("POST", "/turn/a?gate=never")
+        held = connection.getresponse()
+        other = http.client.HTTPSConnection("127.0.0.1", site.port, context=context, timeout=30)
+        other.request("DELETE", "/turn/a")  # On the worker's one request thread.
+        assert other.getresponse().status == 204
+        assert reassemble(SSESource(held)).status == "cancelled"
         assert "terminates TLS" in site.log
 
 
