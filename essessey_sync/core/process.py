@@ -1,48 +1,47 @@
 """State that must not cross a fork."""
 
 import os
+import sys
 import threading
-import weakref
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
 
 class PerProcess(Generic[T]):
-    """Holds what `make()` returns: made at first use, and made anew in a forked child."""
+    """Holds what `make()` returns: made at first use, and made anew in a forked child.
+
+    It goes by the process's id, because uWSGI forks without calling Python's fork hooks.
+    """
 
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make
-        self._forget()
-        _instances.add(self)
-
-    def _forget(self) -> None:
-        self._lock = threading.Lock()  # Makes sure that `make` runs once.
-        self._value: T | None = None
+        self._locks: dict[int, threading.Lock] = {}  # Each makes sure that `make` runs once.
+        # A parent's stays here, because its finalizer could close or write to what is still in use.
+        self._values: dict[int, T] = {}
 
     def get(self) -> T:
-        if self._value is None:
-            with self._lock:
-                if self._value is None:
-                    self._value = self._make()
-        return self._value
+        pid = os.getpid()
+        if pid not in self._values:
+            with self._locks.setdefault(pid, threading.Lock()):
+                if pid not in self._values:
+                    self._values[pid] = self._make()
+        return self._values[pid]
 
     def peek(self) -> T | None:
         """Return the value only if this process has made it."""
-        return self._value
+        return self._values.get(os.getpid())
 
 
-_instances: weakref.WeakSet[PerProcess[Any]] = weakref.WeakSet()
-_inherited: list[object] = []
+def will_fork_unannounced() -> bool:
+    """Whether this is the uWSGI process that loads the application and then forks the workers.
 
-
-def _after_fork() -> None:
-    for instance in _instances:
-        # Kept alive, because a finalizer could close or write to what the parent still uses.
-        _inherited.append(instance.peek())
-        instance._forget()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    Python is not told of those forks, so a thread or an open file from before can ruin a worker.
+    """
+    uwsgi = sys.modules.get("uwsgi")
+    if uwsgi is None or not hasattr(uwsgi, "numproc") or "py-call-uwsgi-fork-hooks" in uwsgi.opt:
+        return False
+    if master := uwsgi.masterpid():
+        return bool(master == os.getpid())
+    return bool(uwsgi.worker_id() == 0 and uwsgi.numproc > 1)

@@ -1,11 +1,15 @@
 """How the library starts a thread, what the thread takes with it, and how it waits."""
 
 import contextvars
+import queue
+import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+
+from essessey_sync.core.process import will_fork_unannounced
 
 _POLL_SECONDS = 0.02
 
@@ -21,9 +25,24 @@ _NEVER_CARRIED = (
 
 def start_thread(role: str, target: Callable[[], object]) -> threading.Thread:
     """Start a daemon: at exit, whoever owns the thread decides how long to wait for it."""
+    _refuse_a_harmful_thread()
     thread = threading.Thread(target=target, name=f"essessey-{role}", daemon=True)
     thread.start()
     return thread
+
+
+def _refuse_a_harmful_thread() -> None:
+    if will_fork_unannounced():
+        raise RuntimeError(
+            "This needs a thread, and one that runs while uWSGI forks would crash its workers. "
+            "Do it in a request instead of at import, or run uWSGI with --lazy-apps."
+        )
+    gevent = sys.modules.get("gevent.monkey")
+    if gevent and gevent.is_module_patched("threading") and queue.SimpleQueue is not SimpleQueue:
+        raise RuntimeError(
+            "gevent patched the standard library after essessey_sync was imported, so a wait would "
+            "block the whole process. Call gevent.monkey.patch_all() first, or drop --preload."
+        )
 
 
 def carried_variables() -> contextvars.Context:

@@ -1,8 +1,6 @@
 """SSE as a Django response."""
 
-import asyncio
 from collections.abc import AsyncIterator, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from essessey_sync import sse
@@ -18,7 +16,7 @@ from essessey_sync.wsgi.answer import (
 from essessey_sync.wsgi.reader import Streamable
 
 with needs_extra("django"):
-    from asgiref.sync import sync_to_async
+    from asgiref.sync import SyncToAsync, sync_to_async
     from django.core.handlers.asgi import ASGIRequest
     from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
 
@@ -81,18 +79,20 @@ class EventStreamResponse(StreamingHttpResponse):
 
 
 class _AsyncBody:
-    """Under ASGI, Django would collect a sync iterator whole. Each body reads on its own thread."""
+    """Under ASGI, Django would collect a sync iterator whole."""
 
     def __init__(self, body: sse.Body) -> None:
         self._body = body
-        self._thread = ThreadPoolExecutor(1, "essessey-asgi")
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         return self
 
     async def __anext__(self) -> bytes:
+        # A server's request has a thread of its own until it ends. A test client's shares one.
+        has_own_thread = SyncToAsync.thread_sensitive_context.get(None) is not None
+        read = sync_to_async(lambda: next(self._body, None), thread_sensitive=has_own_thread)
         try:
-            chunk = await asyncio.wrap_future(self._thread.submit(lambda: next(self._body, None)))
+            chunk = await read()
         except BaseException:
             self.close()
             raise
@@ -102,4 +102,3 @@ class _AsyncBody:
 
     def close(self) -> None:
         self._body.close()
-        self._thread.shutdown(wait=False)

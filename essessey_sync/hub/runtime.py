@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from essessey_sync.core.event import Event
+from essessey_sync.core.process import will_fork_unannounced
 from essessey_sync.core.threads import wait_for
 from essessey_sync.errors import (
     HubClosed,
@@ -126,7 +127,8 @@ class Runtime:
 
     def ensure_keeper(self) -> None:
         """Have this process reap dead turns and pay their debts from now on."""
-        self._keeper.service.ensure_running()
+        if not will_fork_unannounced():  # Each worker starts its own.
+            self._keeper.service.ensure_running()
 
     def open_watch(self, owner_key: str, stream_key: str | None, after: str | None) -> Cursor:
         cursor = self.watches.open(owner_key, stream_key, after)

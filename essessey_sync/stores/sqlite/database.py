@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from essessey_sync.core.process import will_fork_unannounced
 from essessey_sync.errors import ConfigurationError, StoreUnavailable, UnsupportedFormat
 from essessey_sync.stores.sqlite import formats
 
@@ -81,6 +82,8 @@ class Database:
         except (sqlite3.Error, OSError) as error:
             raise StoreUnavailable(f"The SQLite store at {self.path} failed: {error}") from error
         finally:
+            if will_fork_unannounced():
+                slot.close()
             slot.lock.release()
 
     @contextmanager
