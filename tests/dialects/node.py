@@ -16,15 +16,15 @@ class NodeError(Exception):
     pass
 
 
-def install():
+def install(folder=FOLDER):
     """Install the packages unless this package.json has been. Test processes take turns."""
-    stamp = FOLDER / "node_modules" / ".installed"
-    with (FOLDER / "package.json").open() as manifest:
+    stamp = folder / "node_modules" / ".installed"
+    with (folder / "package.json").open() as manifest:
         fcntl.flock(manifest, fcntl.LOCK_EX)
         wanted = manifest.read()
         if not (stamp.exists() and stamp.read_text() == wanted):
             options = "--ignore-scripts", "--no-audit", "--no-fund", "--loglevel=error"
-            subprocess.run([program("npm"), "install", *options], cwd=FOLDER, check=True)
+            subprocess.run([program("npm"), "install", *options], cwd=folder, check=True)
             stamp.write_text(wanted)
 
 
