@@ -1,62 +1,16 @@
 """The browser client, in Chromium, against real servers."""
 
 import json
-import secrets
 
 import pytest
 
 from tests.apps.scripts import counted
-from tests.support.servers import OUR_WORKER, gunicorn, nginx
-from tests.support.site import APPS, app_env, message, request
+from tests.static.pages import ended, follow, run, site
+from tests.support.lossy_proxy import LossyProxy
+from tests.support.servers import nginx
+from tests.support.site import APPS, message, records, request
 
 pytestmark = pytest.mark.slow
-
-FOLLOW = """async ([url, options]) => {
-    const { follow } = await import("/essessey/client.js");
-    window.sources = [];
-    window.EventSource = class extends EventSource {
-        constructor(...args) { super(...args); sources.push(this); }
-    };
-    window.heard = [];
-    window.statuses = [];
-    window.turn = follow(url, {
-        onEvent: (name, data) => heard.push([name, data]),
-        onChange: ({ status }) => statuses.push(status),
-        ...options,
-    });
-}"""
-
-
-@pytest.fixture(scope="module")
-def scratch(tmp_path_factory):
-    return tmp_path_factory.mktemp("client")
-
-
-def site(scratch, framework="flask", **hub_options):
-    env = app_env(scratch, store=f"sqlite:///{scratch}/turns.db", **hub_options)
-    return gunicorn(APPS[framework], worker=OUR_WORKER, env=env)
-
-
-@pytest.fixture(scope="module")
-def server(scratch):
-    with site(scratch, max_turn_bytes=10_000) as server:
-        yield server
-
-
-@pytest.fixture
-def page(browser):
-    with browser.new_context() as context:
-        yield context.new_page()
-
-
-@pytest.fixture
-def id():
-    return secrets.token_hex(8)
-
-
-def follow(page, server, id, **options):
-    page.goto(f"{server.url}/stats")
-    page.evaluate(FOLLOW, [f"/turn/{id}", options])
 
 
 def follow_to_mid_answer(page, server, id, *, through=None, **options):
@@ -65,17 +19,9 @@ def follow_to_mid_answer(page, server, id, *, through=None, **options):
     page.wait_for_function("turn.text === '0 '")
 
 
-def ended(page):
-    """Return the turn once it has ended. It must have said so once, and left nothing open."""
-    page.wait_for_function("turn.status !== 'streaming'")
-    assert page.evaluate("sources.every((source) => source.readyState === source.CLOSED)")
-    assert page.evaluate("statuses.filter((status) => status !== 'streaming').length") == 1
-    return page.evaluate("turn.done.then((turn) => ({ ...turn, done: 0, text: turn.text }))")
-
-
 def test_the_blocks_and_events_are_those_that_python_reassembles(page, server, id):
     want = message(server, "POST", f"/turn/{id}")
-    follow(page, server, id, events=["status"])
+    follow(page, server, id)
     turn = ended(page)
     for block in turn["blocks"]:
         assert block.pop("open") is False
@@ -89,7 +35,7 @@ def test_the_blocks_and_events_are_those_that_python_reassembles(page, server, i
 
 def test_a_reconnect_asks_only_for_what_it_has_not_had(page, server, scratch, id):
     follow_to_mid_answer(page, server, id)
-    with page.expect_request("**/turn/*last_event_id=*"):
+    with page.expect_request(lambda request: "last-event-id" in request.headers):
         page.evaluate("turn.reconnect()")
     (scratch / id).touch()
     assert ended(page)["text"] == counted(50)
@@ -107,15 +53,15 @@ def test_the_wires_error_fails_the_turn_and_is_not_taken_for_a_drop(page, server
     turn = ended(page)
     assert (turn["status"], turn["text"]) == ("failed", want.text)
     assert turn["error"] == {"type": want.error.type, "message": want.error.message}
-    assert page.evaluate("sources.length") == 1
+    assert page.evaluate("requests.length") == 1
 
 
 def test_it_outlasts_a_restart_during_which_the_proxy_answers_502(page, server, scratch, id):
-    with site(scratch, "django") as follower, nginx(follower) as proxy:
+    with site(scratch, APPS["django"]) as follower, nginx(follower) as proxy:
         follow_to_mid_answer(page, server, id, through=proxy)
-        with page.expect_response(lambda r: r.status == 502 and r.request.resource_type == "fetch"):
+        with page.expect_response(lambda r: r.status == 502):
             follower.stop()
-        assert page.evaluate("[turn.status, turn.connected]") == ["streaming", False]
+        page.wait_for_function("turn.status === 'streaming' && !turn.connected")
         (scratch / id).touch()
         follower.start()
         turn = ended(page)
@@ -160,3 +106,107 @@ def test_closing_leaves_the_turn_running(page, server, scratch, id):
     assert message(server, "GET", f"/turn/{id}").text == counted(50)
     turn = ended(page)
     assert (turn["status"], turn["text"]) == ("truncated", "0 ")
+
+
+def test_a_list_of_event_names_limits_on_event(page, server, id):
+    message(server, "POST", f"/turn/{id}")
+    follow(page, server, id, events=["other"])
+    assert (len(ended(page)["events"]), page.evaluate("heard")) == (1, [])
+
+
+def test_an_exception_in_a_callback_is_reported_and_costs_no_event(page, server, id):
+    want, errors = message(server, "POST", f"/turn/{id}"), []
+    page.on("pageerror", errors.append)
+    run(page, server, f"follow('/turn/{id}', {{ ...noting, onEvent: () => missing() }})")
+    assert (ended(page)["text"], page.evaluate("requests.length")) == (want.text, 1)
+    assert [error.message for error in errors] == ["missing is not defined"]
+
+
+def test_a_connection_that_goes_silent_is_noticed_and_resumed(page, server, scratch, id):
+    with LossyProxy(server) as proxy:
+        proxy.url = f"http://127.0.0.1:{proxy.port}"
+        follow_to_mid_answer(page, server, id, through=proxy)
+        proxy.is_silent = True
+        (scratch / id).touch()
+        page.wait_for_function("!turn.connected")
+        proxy.is_silent = False
+        page.evaluate("turn.reconnect()")  # In case the proxy has swallowed the next request too.
+        assert ended(page)["text"] == counted(50)
+
+
+class TestHeaders:
+    def test_a_function_gives_each_request_its_own(self, page, server, scratch, id):
+        headers = "async () => ({ Authorization: `Bearer ${requests.length}` })"
+        options = f"{{ ...noting, headers: {headers} }}"
+        run(page, server, f"start('/turn/{id}?count=50&gate={id}', undefined, {options})")
+        page.wait_for_function("turn.text === '0 '")
+        page.evaluate("turn.reconnect()")
+        (scratch / id).touch()
+        assert ended(page)["text"] == counted(50)
+        sent = [each[1:] for each in records(scratch, "requests") if id in each[0]]
+        assert sent == [["POST", "Bearer 0"], ["GET", "Bearer 1"]]
+
+    def test_they_follow_no_redirect(self, page, server, scratch, id):
+        follow(page, server, f"../elsewhere/{id}", headers={"X-Key": "secret"})
+        assert ended(page)["error"]["type"] == "redirected"
+        assert [path for path, *_ in records(scratch, "requests") if id in path] == [
+            f"/elsewhere/{id}"
+        ]
+
+    def test_they_do_not_go_to_another_origin_that_a_reply_names(self, page, server, id):
+        message(server, "POST", f"/turn/{id}")
+        run(page, server, f"start('/elsewhere/{id}', {{}}, {{ ...noting, headers: {{ A: 'b' }} }})")
+        ended(page)
+        assert page.evaluate("requests.every(({ url }) => url.origin === location.origin)")
+
+    def test_another_origin_can_be_resumed_with_no_preflight(self, page, server, scratch, id):
+        request(server, "POST", f"/turn/{id}?count=50&gate={id}").close()
+        run(page, server, f"follow('http://localhost:{server.port}/turn/{id}', noting)")
+        page.wait_for_function("turn.text === '0 '")
+        page.evaluate("turn.reconnect()")
+        (scratch / id).touch()
+        assert ended(page)["text"] == counted(50)
+
+
+class TestStarting:
+    def start(self, page, server, id, query="count=3"):
+        run(page, server, f"start('/turn/{id}?{query}', {{ text: 'Hi' }}, noting)")
+
+    def starts(self, scratch, id):
+        return sum(stream == id for stream, _ in records(scratch, "started"))
+
+    @pytest.mark.parametrize("query", ["count=3", "count=3&reply=202"])
+    def test_a_post_is_followed_whether_or_not_it_streams(self, page, server, scratch, id, query):
+        self.start(page, server, id, query)
+        assert (ended(page)["text"], page.evaluate("turn.started")) == (counted(3), True)
+        assert self.starts(scratch, id) == 1
+
+    def test_a_refusal_has_its_cause(self, page, server, scratch, id):
+        request(server, "POST", f"/turn/{id}?count=50&gate={id}").close()
+        self.start(page, server, id)
+        turn = ended(page)
+        (scratch / id).touch()
+        assert (turn["status"], turn["error"]["type"]) == ("not_started", "turn_in_progress")
+        assert page.evaluate("turn.started") is False
+
+    @pytest.mark.parametrize("has_arrived", [True, False])
+    @pytest.mark.parametrize("loss", ["broken", 504])
+    def test_a_post_with_no_reply_is_looked_for_and_never_repeated(
+        self, page, server, scratch, id, has_arrived, loss
+    ):
+        def lose(route):
+            if route.request.method == "GET":
+                return route.continue_()
+            if has_arrived:
+                route.fetch()
+            return route.abort() if loss == "broken" else route.fulfill(status=loss)
+
+        # An earlier turn, which must not be taken for the new one.
+        message(server, "POST", f"/turn/{id}?count=1&delay=0.5")
+        page.route("**/turn/*", lose)
+        self.start(page, server, id)
+        turn = ended(page)
+        want = ("completed", counted(3)) if has_arrived else ("not_started", "")
+        assert (turn["status"], turn["text"]) == want
+        assert page.evaluate("turn.started") is has_arrived
+        assert self.starts(scratch, id) == 1 + has_arrived

@@ -1,12 +1,74 @@
-// Follows one turn on an EventSource and keeps its blocks. docs/browser.md is the manual.
+// Reads turns in a browser. docs/browser.md is the manual, and client.d.ts has the types.
+//
+// It is one file because pages import it by one URL, with no build step. From the top down:
+// the three public functions, building a message from events, and keeping a connection.
 
-const FIRST_RETRY_MS = 500;
-const LONGEST_RETRY_MS = 15_000;
-
-/** Follow the turn that a GET of `url` streams. Returns a `Turn` that fills in as events come. */
+/** Follow the turn that a GET of `url` streams. Returns a turn that fills in as events come. */
 export function follow(url, options = {}) {
-  return new Turn(url, options);
+  const [turn, connection] = readTurn(url, options);
+  connection.open();
+  return turn;
 }
+
+/** Start a turn by POSTing `body` once, and follow it. */
+export function start(url, body, options = {}) {
+  const [turn, connection] = readTurn(options.resumeUrl ?? url, options);
+  turn.started = connection.post(absolute(url), body);
+  return turn;
+}
+
+/** Follow every turn that a GET of `url` streams from `hub.watch()`. */
+export function watch(url, options = {}) {
+  const mixed = new MixedTurns(options);
+  const handle = { status: "watching", error: null, turns: mixed.newest };
+  const connection = new Connection(url, { giveUpAfter: Infinity, ...options }, handle, {
+    onOpen: () => mixed.expectRepeats(),
+    onLife: () => mixed.endOverdue(),
+    onEvent: (event) => mixed.feed(event),
+    onConnection: () => notify(options.onConnection, handle),
+    onEnd(_, error) {
+      Object.assign(handle, { status: "closed", error });
+      mixed.endAll(error);
+      notify(options.onConnection, handle);
+    },
+  });
+  connection.open();
+  return handle;
+}
+
+function readTurn(url, options) {
+  const message = new Message(options);
+  const { turn } = message;
+  const connection = new Connection(url, options, turn, {
+    onEvent(event) {
+      const hasChanged = message.feed(event);
+      if (turn.status !== "streaming") return connection.end();
+      if (hasChanged) message.notify();
+      if (event.name === "error") connection.restart(SOON_MS); // For the part that recovers it.
+    },
+    // Before the first event a turn is empty, and would blank the message that it continues.
+    onConnection: () => (turn.messageId || !turn.started) && message.notify(),
+    onEnd(status, error) {
+      if (status === "none" && !turn.messageId && !turn.recovering) turn.status = "none";
+      else message.end(status === "not_started" ? status : "truncated", error);
+      message.notify();
+    },
+  });
+  return [turn, connection];
+}
+
+/** A page's exception is reported as uncaught, and is never taken for a broken connection. */
+function notify(callback, ...values) {
+  try {
+    callback?.(...values);
+  } catch (error) {
+    queueMicrotask(() => {
+      throw error;
+    });
+  }
+}
+
+// ---- From events to messages. Nothing here does I/O. ----
 
 // The deltas that carry a block's content: the fields that may hold it, and where it goes.
 const CONTENT_DELTAS = new Map([
@@ -24,33 +86,87 @@ const ID_FIELDS = new Map([
   ["tool_use", ["id", "name"]],
   ["tool_result", ["tool_use_id"]],
 ]);
+const PROSE = ["text", "thinking"];
+// `Reducer` has a method of each of these names.
+const PROTOCOL_NAMES = new Set([
+  "message_start",
+  "ping",
+  "content_block_start",
+  "content_block_delta",
+  "content_block_stop",
+  "content_block_retract",
+  "content_block_status",
+  "message_delta",
+  "message_stop",
+  "error",
+]);
 const MAX_DEPTH = 64;
+const OVERDUE_MS = 60_000;
 
 const isCall = (block) => block.type.endsWith("tool_use");
 const contentField = (block) => (isCall(block) ? "arguments" : CONTENT_FIELDS.get(block.type));
+const eventNumber = (id) => Number(/\.(\d+)(~|$)/.exec(id)?.[1]); // NaN if the id has none.
 
-/** Builds a turn's message by the rules of the Python `Accumulator`. A test holds them equal. */
+/** Builds one part's message by the rules of the Python `Accumulator`. A test holds them equal. */
 class Reducer {
-  #turn;
+  state = {
+    status: "streaming",
+    error: null,
+    streamId: "",
+    messageId: "",
+    model: "",
+    part: 1,
+    stopReason: null,
+    stopSequence: null,
+    usage: null,
+    text: "",
+    thinking: "",
+    blocks: [],
+    events: [],
+    callStates: Object.create(null),
+    pending: [],
+    retracted: 0,
+    skipped: 0,
+  };
+  carriedEvents = 0; // How many of its first events repeat the earlier parts.
+
+  #hasStarted = false;
   #blocks = new Map(); // By their index on the wire, which a retraction makes differ from position.
+  #calls = new Map(); // By id.
   #startInputs = new Map(); // By index, for a call that gets no fragment.
   #keyedEvents = new Map(); // Their positions in `events`, by name and key.
+  #lastProse = {}; // The last block of text, and that of thinking.
 
-  constructor(turn) {
-    const empty = { messageId: "", model: "", stopReason: null, usage: null };
-    this.#turn = Object.assign(turn, empty, { blocks: [], events: [], retracted: 0 });
+  /** Returns the application's event, if this is one. A malformed event is counted. */
+  feed({ name, payload }) {
+    try {
+      if (!PROTOCOL_NAMES.has(name)) return this.#addEvent(name, payload);
+      this[name](payload);
+    } catch {
+      this.state.skipped++;
+      if (name !== "content_block_delta" && name !== "message") return;
+      for (const block of this.state.blocks) if (block.open && isCall(block)) block.damaged = true;
+    }
   }
 
+  ping() {}
+
   message_start({ message }) {
-    Object.assign(this.#turn, { messageId: message.id, model: message.model });
-    for (const [index, content_block] of (message.content ?? []).entries()) {
+    const { id, stream_id, model, part, stop_reason, carried, content } = message;
+    this.#hasStarted = true;
+    this.carriedEvents = carried?.events ?? 0;
+    Object.assign(this.state, { messageId: id ?? "", streamId: stream_id ?? "" });
+    Object.assign(this.state, { model: model ?? "", part: part ?? 1 });
+    this.state.stopReason = stop_reason ?? null;
+    this.#reviseUsage(message.usage);
+    for (const [index, content_block] of (content ?? []).entries()) {
       this.content_block_start({ index, content_block });
       this.content_block_stop({ index });
     }
   }
 
   content_block_start({ index, content_block }) {
-    if (this.#blocks.has(index)) return;
+    if (this.#blocks.has(index)) throw new Error("The block was started twice.");
     const block = { ...content_block, open: true };
     const field = contentField(block);
     if (isCall(block)) {
@@ -60,17 +176,24 @@ class Reducer {
       block[field] = block[field] ? JSON.stringify(block[field]) : "";
     }
     this.#blocks.set(index, block);
-    this.#turn.blocks.push(block);
+    this.state.blocks.push(block);
+    if (block.type === "tool_use") this.#calls.set(block.id, block);
+    this.#addProse(block);
   }
 
   content_block_delta({ index, delta }) {
-    const block = this.#blocks.get(index);
-    if (!block?.open) return;
     const { type, ...fields } = delta;
+    // A reader that missed the turn's start still keeps its prose.
+    const kind = !this.#hasStarted && PROSE.find((kind) => type === `${kind}_delta`);
+    if (kind && !this.#blocks.has(index)) {
+      this.content_block_start({ index, content_block: { type: kind } });
+    }
+    const block = this.#blocks.get(index);
+    if (!block?.open) return this.state.skipped++;
     const content = contentField(block) && CONTENT_DELTAS.get(type);
     if (content) {
-      if (content.to !== contentField(block)) block.damaged = true;
-      else block[content.to] += content.from.map((field) => delta[field]).find(Boolean) ?? "";
+      if (content.to !== contentField(block)) throw new Error("It is for another type of block.");
+      this.#addContent(block, content.from.map((field) => delta[field]).find(Boolean) ?? "");
     } else if (type === "citations_delta") (block.citations ??= []).push(delta.citation);
     else if (type === "signature_delta") block.signature = delta.signature;
     else if (type === "lost_delta") block.damaged = true;
@@ -79,8 +202,9 @@ class Reducer {
 
   content_block_stop({ index }) {
     const block = this.#blocks.get(index);
-    if (!block?.open) return;
+    if (!block?.open) throw new Error("The block is not open.");
     block.open = false;
+    if (block.type === "tool_result") this.#forgetState(block.tool_use_id);
     if (isCall(block) && !block.damaged) {
       const carried = this.#startInputs.get(index) || {};
       if (!block.arguments.trim()) block.arguments = JSON.stringify(carried);
@@ -89,211 +213,649 @@ class Reducer {
   }
 
   content_block_retract({ indexes }) {
-    const turn = this.#turn;
+    const { state } = this;
     const gone = new Set(indexes.map((index) => this.#blocks.get(index)));
-    const kept = turn.blocks.filter((block) => !gone.has(block));
-    turn.retracted += turn.blocks.length - kept.length;
-    turn.blocks = kept;
+    for (const block of state.blocks.filter((block) => gone.has(block))) {
+      block.open = false;
+      state.retracted++;
+      if (block.type === "tool_use") this.#forgetState(block.id);
+    }
+    state.blocks = state.blocks.filter((block) => !gone.has(block));
+    this.#joinProse();
+  }
+
+  content_block_status({ calls, usage }) {
+    Object.assign(this.state.callStates, calls);
+    this.#reviseUsage(usage);
+    this.#listPending();
   }
 
   message_delta({ delta, usage }) {
-    Object.assign(this.#turn, { stopReason: delta.stop_reason, usage });
+    this.state.stopReason = delta.stop_reason ?? this.state.stopReason;
+    this.state.stopSequence = delta.stop_sequence ?? this.state.stopSequence;
+    this.#reviseUsage(usage);
   }
 
-  addEvent(name, { data, key }) {
-    const { events } = this.#turn;
-    if (key === undefined) return events.push({ name, data });
-    const identity = JSON.stringify([name, key]);
-    if (!this.#keyedEvents.has(identity)) this.#keyedEvents.set(identity, events.length);
-    events[this.#keyedEvents.get(identity)] = { name, data, key };
+  message_stop() {
+    if (!this.#hasStarted) {
+      this.end("truncated", { type: "missed_start", message: "The answer's start is missing." });
+    } else this.end(this.state.stopReason === "cancelled" ? "cancelled" : "completed", null);
+  }
+
+  error(payload) {
+    const error = typeof payload?.error === "string" ? { message: payload.error } : payload?.error;
+    Object.assign(this.state, { stopReason: null, stopSequence: null });
+    this.#reviseUsage(payload?.usage);
+    this.end("failed", { type: "error", message: "", ...error });
+  }
+
+  end(status, error) {
+    Object.assign(this.state, { status, error });
+    if (status !== "completed") this.state.pending = [];
+  }
+
+  #addEvent(name, payload) {
+    if (payload === undefined) throw new Error("The payload is not JSON.");
+    const keys = Object.keys(payload ?? {}).sort().join();
+    let event = { name, data: keys === "data,type" ? payload.data : payload };
+    const { events } = this.state;
+    if (keys === "data,key,type" && typeof payload.key === "string") {
+      event = { name, data: payload.data, key: payload.key };
+      const identity = JSON.stringify([name, event.key]);
+      if (!this.#keyedEvents.has(identity)) this.#keyedEvents.set(identity, events.length);
+      events[this.#keyedEvents.get(identity)] = event;
+    } else events.push(event);
+    if (name === "frames_skipped" && Number.isInteger(event.data)) this.state.skipped += event.data;
+    return event;
+  }
+
+  // `text` and `thinking` are kept up to date, as joining them for each event would be quadratic.
+  #addContent(block, content) {
+    block[contentField(block)] += content;
+    if (block === this.#lastProse[block.type]) this.state[block.type] += content;
+    else if (PROSE.includes(block.type)) this.#joinProse();
+  }
+
+  #addProse(block) {
+    if (!PROSE.includes(block.type)) return;
+    this.#lastProse[block.type] = block;
+    this.state[block.type] += block[block.type];
+  }
+
+  #joinProse() {
+    Object.assign(this.state, { text: "", thinking: "" });
+    for (const block of this.state.blocks) this.#addProse(block);
+  }
+
+  #forgetState(id) {
+    const wasPending = this.state.pending.length && id in this.state.callStates;
+    delete this.state.callStates[id];
+    if (wasPending) this.#listPending();
+  }
+
+  #listPending() {
+    const { callStates, blocks } = this.state;
+    this.state.pending = blocks
+      .filter((call) => call === this.#calls.get(call.id))
+      .map((call) => ({ call, kind: callStates[call.id] }))
+      .filter(({ kind }) => kind === "approval" || kind === "result");
+  }
+
+  #reviseUsage(counts) {
+    const given = Object.entries(counts ?? {}).filter(([, count]) => count !== null);
+    if (this.state.usage || given.some(([, count]) => count)) {
+      const none = { input_tokens: 0, output_tokens: 0 };
+      this.state.usage = { ...none, ...this.state.usage, ...Object.fromEntries(given) };
+    }
   }
 }
 
-// The events that `Reducer` has a method for, beside `message_start`.
-const UPDATES = [
-  "content_block_start",
-  "content_block_delta",
-  "content_block_stop",
-  "content_block_retract",
-  "message_delta",
-];
-
-class Turn {
-  status = "streaming";
-  error = null;
-  connected = false;
-
-  #url;
+/** Shows one message in `turn`, over all the parts that continue it. */
+class Message {
   #options;
-  #reducer = new Reducer(this);
-  #source = null;
-  #timer = null;
-  #probe = null;
-  #resolve;
-  #lastEventId = "";
-  #failures = 0;
-  #downSince = null;
+  #reducer = new Reducer();
+  turn = { ...this.#reducer.state, recovering: false };
+  #isShown = true; // Whether `turn` shows this reducer, or still the one before it.
+  #retractedBefore = 0;
 
-  constructor(url, options) {
-    this.#url = new URL(url, globalThis.location?.href);
-    this.#options = { events: [], withCredentials: false, giveUpAfter: 300_000, ...options };
-    if (!Array.isArray(this.#options.events)) {
-      throw new TypeError('`events` is an array of event names, such as ["status"].');
+  constructor(options) {
+    this.#options = options;
+  }
+
+  /** Returns whether `turn` may have changed. */
+  feed(event) {
+    if (event.name === "message_start") {
+      this.#reducer = new Reducer();
+      this.#isShown = false;
     }
-    /** Resolves with the turn however it ends. It never rejects. */
-    this.done = new Promise((resolve) => (this.#resolve = resolve));
-    this.#connect();
-  }
-
-  get text() {
-    return this.#joined("text");
-  }
-
-  get thinking() {
-    return this.#joined("thinking");
-  }
-
-  /** Drop the connection, and carry on from the same event after `delay` milliseconds. */
-  reconnect(delay = 0) {
-    if (this.status !== "streaming") return;
-    this.#disconnect();
-    this.#timer = setTimeout(() => this.#connect(), delay);
-    this.#options.onChange?.(this);
-  }
-
-  /** Stop following. The turn itself goes on. */
-  close() {
-    this.#end("truncated", { type: "closed", message: "The page stopped following the answer." });
-  }
-
-  #joined(type) {
-    return this.blocks.map((block) => (block.type === type ? block[type] : "")).join("");
-  }
-
-  // A new EventSource cannot be given a Last-Event-ID header.
-  #resumeUrl() {
-    const url = new URL(this.#url);
-    if (this.#lastEventId) url.searchParams.set("last_event_id", this.#lastEventId);
-    return url;
-  }
-
-  #connect() {
-    const { events, withCredentials, onEvent, onChange } = this.#options;
-    const source = (this.#source = new EventSource(this.#resumeUrl(), { withCredentials }));
-    const listen = (name, apply) =>
-      source.addEventListener(name, (event) => {
-        this.#lastEventId = event.lastEventId;
-        apply(JSON.parse(event.data));
-        if (this.status === "streaming") onChange?.(this);
-      });
-
-    listen("message_start", (payload) => {
-      this.#reducer = new Reducer(this); // A source with no ids starts over after a drop.
-      this.#reducer.message_start(payload);
-    });
-    for (const name of UPDATES) listen(name, (payload) => this.#reducer[name](payload));
-    for (const name of new Set(events)) {
-      listen(name, (payload) => {
-        this.#reducer.addEvent(name, payload);
-        onEvent?.(name, payload.data, payload.key);
-      });
+    const published = this.#reducer.feed(event);
+    // While a part repeats the earlier ones, `turn` keeps what it has, so the page never blanks.
+    const number = eventNumber(event.id);
+    const isRepeat = !this.#isShown && this.turn.messageId && number <= this.#reducer.carriedEvents;
+    if (event.name === "ping" && this.#isShown) return false;
+    const isWhole = !(number < this.#reducer.carriedEvents);
+    if (isWhole) this.#show();
+    const { events, onEvent } = this.#options;
+    if (published && !isRepeat && (!events || events.includes(published.name))) {
+      notify(onEvent, published.name, published.data, published.key, this.turn);
     }
-    listen("message_stop", () => {
-      this.#end(this.stopReason === "cancelled" ? "cancelled" : "completed");
-    });
-    source.onopen = () => {
-      this.connected = true;
-      this.#failures = 0;
-      this.#downSince = null;
-      onChange?.(this);
-    };
-    // The wire's `error` event and a broken connection share a name. Only the first has data.
-    source.onerror = ({ data }) => {
-      if (data === undefined) return this.#dropped();
-      const { error, usage = null } = JSON.parse(data);
-      Object.assign(this, { stopReason: null, usage });
-      this.#end("failed", error);
-    };
+    return isWhole;
   }
 
-  #dropped() {
-    this.connected = false;
-    this.#downSince ??= performance.now();
-    if (performance.now() - this.#downSince > this.#options.giveUpAfter) {
-      const message = "The server could not be reached.";
-      return this.#end("truncated", { type: "connection_lost", message });
+  /** No more will come. A failure that was waiting for its recovery now stands. */
+  end(status, error) {
+    const { turn } = this;
+    if (turn.status !== "streaming") return;
+    const failure = turn.recovering && error?.type !== "closed" && this.#reducer.state.error;
+    Object.assign(turn, failure ? { status: "failed", error: failure } : { status, error });
+    Object.assign(turn, { recovering: false, pending: [] });
+  }
+
+  notify() {
+    notify(this.#options.onChange, this.turn);
+  }
+
+  #show() {
+    const { turn } = this;
+    const { state } = this.#reducer;
+    if (!this.#isShown) {
+      const differs = (block, at) => JSON.stringify(block) !== JSON.stringify(state.blocks[at]);
+      const kept = turn.blocks.findIndex(differs);
+      this.#retractedBefore = turn.retracted + (kept < 0 ? 0 : turn.blocks.length - kept);
+      this.#isShown = true;
     }
-    if (this.#source.readyState === EventSource.CLOSED) this.#recover();
-    this.#options.onChange?.(this);
-  }
-
-  // An EventSource retries a broken connection itself. At any answer but a stream it gives up,
-  // without saying what the answer was, so we ask again to see whether that will pass.
-  async #recover() {
-    const probe = (this.#probe = new AbortController());
-    const answer = await inspect(this.#resumeUrl(), this.#options.withCredentials, probe.signal);
-    if (probe.signal.aborted) return;
-    if (answer.error) {
-      const noTurn = !this.messageId && [204, 404].includes(answer.status);
-      return noTurn ? this.#end("none") : this.#end("truncated", answer.error);
-    }
-    const backoff = Math.min(FIRST_RETRY_MS * 2 ** this.#failures++, LONGEST_RETRY_MS);
-    // The jitter keeps a deploy's readers from all coming back at once.
-    this.reconnect(Math.max(backoff, answer.retryAfter || 0) * (1 + Math.random() / 2));
-  }
-
-  #disconnect() {
-    this.#source.close();
-    this.#probe?.abort();
-    clearTimeout(this.#timer);
-    this.connected = false;
-  }
-
-  #end(status, error = null) {
-    if (this.status !== "streaming") return;
-    this.#disconnect();
-    Object.assign(this, { status, error });
-    this.#resolve(this);
-    this.#options.onChange?.(this);
+    Object.assign(turn, state);
+    turn.retracted += this.#retractedBefore;
+    turn.recovering = state.error?.recovering === true;
+    if (turn.recovering) Object.assign(turn, { status: "streaming", error: null });
   }
 }
 
-/** GET `url`. The answer has an `error` if trying again would not help. */
-async function inspect(url, withCredentials, signal) {
-  const credentials = withCredentials ? "include" : "same-origin";
-  const response = await fetch(url, { credentials, signal, cache: "no-store" }).catch(() => null);
-  if (!response) return {};
-  const { status, headers } = response;
-  const streams = status === 200 && headers.get("Content-Type")?.startsWith("text/event-stream");
-  if (streams || status >= 500 || status === 408 || status === 429) {
-    response.body?.cancel().catch(() => {});
-    return { retryAfter: 1000 * headers.get("Retry-After") };
+/** Sorts a watch's events into messages, and passes over what a reconnect repeats. */
+class MixedTurns {
+  newest = new Map(); // The newest message's `turn`, by stream id.
+
+  #options;
+  #messages = new WeakMap(); // By `turn`.
+  #reading = new Map(); // By epoch: the message, its last event's number, and since when it waits.
+  #finished = new Set(); // Epochs.
+
+  constructor(options) {
+    this.#options = options;
   }
-  const cause = (await response.json().catch(() => null))?.error;
-  const message = `Expected the answer's stream, and got HTTP ${status} without one.`;
-  return { status, error: cause?.type ? cause : { type: `http_${status}`, message } };
+
+  feed(event) {
+    const epoch = /^([^.]+)\.[^.]+~\d+$/.exec(event.id)?.[1];
+    if (!epoch || this.#finished.has(epoch)) return;
+    const part = this.#reading.get(epoch) ?? this.#begin(epoch, event);
+    if (!part) return;
+    const { message } = part;
+    if (part.isLost) return;
+    part.waitsSince = null;
+    if (eventNumber(event.id) <= part.had) return;
+    part.had = eventNumber(event.id);
+    if (!message.feed(event)) return;
+    const { turn } = message;
+    if (turn.messageId && !this.#messages.has(turn)) this.#add(message);
+    if (event.name === "error" && turn.recovering) {
+      Object.assign(part, { isLost: true, waitsSince: Date.now() });
+      if (!turn.messageId) return this.#finish(epoch); // The next part comes whole.
+      if (this.newest.get(turn.streamId) !== turn) message.end();
+    }
+    if (turn.status !== "streaming") this.#finish(epoch);
+    // The store has not recorded this ending, so a reconnect may bring another.
+    if (event.id.includes(".unstored~")) this.#finished.delete(epoch);
+    message.notify();
+  }
+
+  /** A new connection repeats each unfinished turn, unless it was erased or has expired. */
+  expectRepeats() {
+    for (const part of this.#reading.values()) part.waitsSince = Date.now();
+  }
+
+  endOverdue() {
+    const error = { type: "turn_not_found", message: "The server no longer has this answer." };
+    this.#endWhere(({ waitsSince }) => waitsSince && Date.now() - waitsSince > OVERDUE_MS, error);
+  }
+
+  endAll(error) {
+    this.#endWhere(() => true, error);
+  }
+
+  #begin(epoch, { name, payload }) {
+    const start = (name === "message_start" && payload?.message) || {};
+    const newest = this.newest.get(start.stream_id);
+    const continues = newest && newest.messageId === start.id;
+    // A later part may come first. A first part after an ending is a new answer under the old id.
+    const isOutdated = start.part ? start.part < newest?.part : newest?.status === "streaming";
+    if (continues && isOutdated && !newest.recovering) return this.#finish(epoch);
+    const message = continues ? this.#messages.get(newest) : new Message(this.#options);
+    for (const [other, part] of this.#reading) if (part.message === message) this.#finish(other);
+    this.#reading.set(epoch, { message, had: 0, waitsSince: null, isLost: false });
+    return this.#reading.get(epoch);
+  }
+
+  #add(message) {
+    const earlier = this.newest.get(message.turn.streamId);
+    this.#messages.set(message.turn, message);
+    this.newest.set(message.turn.streamId, message.turn);
+    // A new question wins over a recovery.
+    this.#endWhere((part) => part.message.turn === earlier && earlier.recovering);
+  }
+
+  #endWhere(isOver, error) {
+    for (const [epoch, part] of this.#reading) {
+      if (!isOver(part)) continue;
+      this.#finish(epoch);
+      part.message.end("truncated", error);
+      part.message.notify();
+    }
+  }
+
+  #finish(epoch) {
+    this.#reading.delete(epoch);
+    this.#finished.add(epoch);
+  }
 }
 
 /** A string is appended to the block's field, and any other value but null replaces it. */
 function addFields(block, fields) {
   for (const [field, value] of Object.entries(fields)) {
     if (value === null || ID_FIELDS.get(block.type)?.includes(field)) continue;
-    if (field === contentField(block)) continue;
+    if (field === contentField(block) || field === "__proto__") continue;
     const appends = typeof value === "string" && typeof block[field] === "string";
     block[field] = appends ? block[field] + value : value;
   }
 }
 
-function parseOrNull(json) {
+/** Returns undefined for text that is not JSON. */
+function parse(json) {
   try {
-    const value = JSON.parse(json);
-    return nestsDeeper(value, MAX_DEPTH) ? null : value;
+    return JSON.parse(json);
   } catch {
-    return null;
+    return undefined;
   }
+}
+
+function parseOrNull(json) {
+  const value = parse(json) ?? null;
+  return nestsDeeper(value, MAX_DEPTH) ? null : value;
 }
 
 function nestsDeeper(value, limit) {
   if (value === null || typeof value !== "object") return false;
   return limit === 0 || Object.values(value).some((item) => nestsDeeper(item, limit - 1));
+}
+
+/** Turns one response's bytes into events, as the HTML standard has an EventSource do. */
+class Parser {
+  retry = null; // The delay that the server asked for, in milliseconds.
+  isAlive = false; // Whether anything has come but that request.
+
+  #decoder = new TextDecoder();
+  #line = "";
+  #endedInCr = false;
+  #name = "";
+  #data = [];
+  #id;
+
+  constructor(lastEventId) {
+    this.#id = lastEventId;
+  }
+
+  feed(bytes) {
+    const text = this.#decoder.decode(bytes, { stream: true });
+    if (!text) return [];
+    const lines = text.slice(this.#endedInCr && text[0] === "\n" ? 1 : 0).split(/\r\n|\r|\n/);
+    this.#endedInCr = text.endsWith("\r");
+    lines[0] = this.#line + lines[0];
+    this.#line = lines.pop();
+    return lines.flatMap((line) => (line ? this.#takeField(line) : this.#dispatch()) ?? []);
+  }
+
+  #takeField(line) {
+    const [, field, value] = /^([^:]*):? ?(.*)$/s.exec(line);
+    if (field !== "retry") this.isAlive = true;
+    else if (/^\d+$/.test(value)) this.retry = Number(value);
+    if (field === "data") this.#data.push(value);
+    else if (field === "event") this.#name = value;
+    else if (field === "id" && !value.includes("\0")) this.#id = value;
+  }
+
+  #dispatch() {
+    const [name, data] = [this.#name || "message", this.#data];
+    [this.#name, this.#data] = ["", []];
+    if (!data.length) return;
+    const payload = parse(data.join("\n"));
+    const isUnnamed = name === "message" && PROTOCOL_NAMES.has(payload?.type); // By a gateway.
+    return { name: isUnnamed ? payload.type : name, payload, id: this.#id };
+  }
+}
+
+// ---- Keeping a connection. ----
+
+const SOON_MS = 100;
+const FIRST_RETRY_MS = 500;
+const LONGEST_RETRY_MS = 15_000;
+const REPLY_MS = 60_000;
+const LASTING_MS = 5000;
+// Over HTTP/1.1 a browser has six connections to a host for all its tabs. These leave one free.
+const CROWD_LIMITS = {
+  visible: { streams: 4, restMs: 1000 },
+  hidden: { streams: 1, restMs: 10_000 },
+};
+
+const absolute = (url) => new URL(url, globalThis.document?.baseURI ?? globalThis.location?.href);
+const isStream = ({ status, headers }) =>
+  status === 200 && /^text\/event-stream/i.test(headers.get("Content-Type"));
+const mayPass = ({ status }) => status >= 500 || status === 408 || status === 429;
+
+/**
+ * One stream of events, over as many requests as it takes. Only a GET is ever repeated.
+ *
+ * It gives `handle` the members `connected`, `done`, `reconnect` and `close`. One timer runs at a
+ * time: for the silence of the request that is under way, or for the next request.
+ */
+class Connection {
+  #url;
+  #options;
+  #handle;
+  #listener;
+  #crowd;
+  #resolveDone;
+  #hasEnded = false;
+  #request = null; // The AbortController of the request that is under way.
+  #timer = null;
+  #lastEventId = "";
+  #failures = 0;
+  #downSince = null;
+  #isResting = false; // It waits of its own accord, so a good moment may cut that short.
+  #post = null; // While it is unknown whether a POST has started a turn.
+  #canResume = true; // The reply to a POST may not say where.
+
+  constructor(url, options, handle, listener) {
+    this.#url = absolute(url);
+    this.#options = { giveUpAfter: 300_000, ...options };
+    checkOptions(options);
+    this.#listener = listener;
+    this.#crowd = new Crowd(this.#url.origin, () => this.#makeRoom());
+    const closed = { type: "closed", message: "The page stopped following the answer." };
+    this.#handle = Object.assign(handle, {
+      connected: false,
+      done: new Promise((resolve) => (this.#resolveDone = resolve)),
+      reconnect: (delay = 0) => this.#reconnect(delay),
+      close: () => this.end("truncated", closed),
+    });
+    globalThis.addEventListener?.("online", this.#wake);
+    globalThis.document?.addEventListener("visibilitychange", this.#wake);
+  }
+
+  open() {
+    const url = new URL(this.#url);
+    const headers = {};
+    // To another origin the header would need a preflight's consent, and the query needs none.
+    if (this.#lastEventId && url.origin === globalThis.location?.origin) {
+      headers["Last-Event-ID"] = this.#lastEventId;
+    } else if (this.#lastEventId) url.searchParams.set("last_event_id", this.#lastEventId);
+    this.#send(url, { headers }, (response, signal) => this.#takeStream(response, signal));
+  }
+
+  /** Resolves with whether the request started a turn. */
+  post(url, body) {
+    const { method = "POST" } = this.#options;
+    const isRaw = [FormData, URLSearchParams, Blob].some((kind) => body instanceof kind);
+    const isJson = !isRaw && body !== undefined;
+    const headers = isJson ? { "Content-Type": "application/json" } : {};
+    const init = { method, headers, body: isJson ? JSON.stringify(body) : body };
+    const error = { type: "no_reply", message: "The request did not reach the server." };
+    return new Promise((resolve) => {
+      this.#post = { resolve, error, sentAt: Date.now() };
+      this.#send(url, init, (response, signal) => this.#takeReply(response, signal));
+    });
+  }
+
+  /** Ask again after `delay`, with no sign of a failure. */
+  restart(delay = 0) {
+    this.#hangUp();
+    if (!this.#hasEnded) this.#timer = setTimeout(() => this.open(), delay);
+  }
+
+  end(status, error = null) {
+    if (this.#hasEnded) return;
+    this.#hasEnded = true;
+    this.#hangUp();
+    this.#crowd.close();
+    globalThis.removeEventListener?.("online", this.#wake);
+    globalThis.document?.removeEventListener("visibilitychange", this.#wake);
+    this.#handle.connected = false;
+    this.#post?.resolve(false);
+    this.#resolveDone(this.#handle);
+    if (this.#post && status === "none") this.#listener.onEnd("not_started", this.#post.error);
+    else this.#listener.onEnd(status, error);
+  }
+
+  async #send(url, init, take) {
+    const { signal } = (this.#request = new AbortController());
+    const { headers: given, withCredentials } = this.#options;
+    this.#allowSilence(REPLY_MS);
+    this.#crowd.enter();
+    try {
+      const headers = new Headers({ ...init.headers, Accept: "text/event-stream" });
+      const own = typeof given === "function" ? await given() : given;
+      new Headers(own).forEach((value, name) => headers.set(name, value));
+      const response = await fetch(url, {
+        ...init,
+        headers,
+        signal,
+        cache: "no-store",
+        credentials: withCredentials ? "include" : "same-origin",
+        redirect: given ? "manual" : "follow", // A redirect could take them to another origin.
+      });
+      if (!signal.aborted) await take(response, signal);
+    } catch (cause) {
+      if (!signal.aborted) this.#retry({ cause });
+    }
+  }
+
+  async #takeReply(response, signal) {
+    const isLoginPage = response.redirected && /html/.test(response.headers.get("Content-Type"));
+    if (!response.ok || isLoginPage) {
+      const error = (this.#post.error = await refusalOf(response));
+      if (signal.aborted) return;
+      // A proxy's error or a crash, unlike the application's own refusal, may follow a start.
+      const mayHaveStarted = response.status >= 500 && error.type === `http_${response.status}`;
+      return mayHaveStarted ? this.#retry() : this.end("not_started", error);
+    }
+    this.#confirmStart();
+    const location = response.headers.get("Content-Location");
+    const named = location && new URL(location, response.url);
+    if (named?.origin === this.#url.origin && !this.#options.resumeUrl) this.#url = named;
+    if (!isStream(response)) return this.restart();
+    this.#canResume = Boolean(named || this.#options.resumeUrl);
+    await this.#read(response, signal);
+  }
+
+  async #takeStream(response, signal) {
+    this.#canResume = true;
+    if (isStream(response)) return this.#read(response, signal);
+    if (mayPass(response)) return this.#retry({ atLeast: retryAfter(response) });
+    const error = await refusalOf(response);
+    const isMissing = [204, 404].includes(response.status);
+    if (!signal.aborted) this.end(isMissing ? "none" : "truncated", error);
+  }
+
+  async #read(response, signal) {
+    // Only the hub's streams say this. Any other may be silent for long, and may not resume.
+    const heartbeat = 1000 * response.headers.get("Essessey-Heartbeat");
+    const silence = this.#options.silenceLimit ?? (heartbeat ? 2 * heartbeat + 2000 : Infinity);
+    const [firstId, openedAt] = [this.#lastEventId, Date.now()];
+    const parser = new Parser(firstId);
+    const reader = response.body.getReader();
+    this.#listener.onOpen?.();
+    for (;;) {
+      this.#allowSilence(silence);
+      const { done, value } = await reader.read();
+      if (signal.aborted) return;
+      if (done) break;
+      const events = parser.feed(value);
+      if (!parser.isAlive) continue;
+      if (this.#post && !this.#isOfThisPost(response, openedAt)) return this.end("none");
+      this.#confirmStart();
+      this.#downSince = null;
+      this.#setConnected(true);
+      for (const event of events) {
+        if (signal.aborted) return;
+        this.#lastEventId = event.id;
+        this.#listener.onEvent(event);
+      }
+      this.#listener.onLife?.();
+      if (signal.aborted) return;
+      if (this.#lastEventId !== firstId || Date.now() - openedAt > LASTING_MS) this.#failures = 0;
+      this.#crowd.mayLeave = Boolean(heartbeat && this.#lastEventId && this.#canResume);
+      if (this.#makeRoom()) return;
+    }
+    // A watch ends like this every few minutes, and so does any stream on a worker that stops.
+    if (this.#lastEventId !== firstId) this.restart(parser.retry ?? jitter(SOON_MS));
+    else this.#retry({ exactly: parser.retry });
+  }
+
+  /** After a lost reply, the stream's newest turn is ours if it began after we sent the POST. */
+  #isOfThisPost(response, receivedAt) {
+    const age = response.headers.get("Essessey-Age");
+    return age !== null && 1000 * age <= receivedAt - this.#post.sentAt;
+  }
+
+  #confirmStart() {
+    this.#post?.resolve(true);
+    this.#post = null;
+  }
+
+  #retry({ atLeast = 0, exactly = null, cause } = {}) {
+    this.#downSince ??= performance.now();
+    if (performance.now() - this.#downSince > this.#options.giveUpAfter) {
+      const error = { type: "connection_lost", message: "The server could not be reached." };
+      return this.end("truncated", cause ? { ...error, cause } : error);
+    }
+    const backoff = Math.min(FIRST_RETRY_MS * 2 ** this.#failures++, LONGEST_RETRY_MS);
+    this.restart(exactly ?? jitter(Math.max(backoff, atLeast)));
+    this.#isResting = !atLeast;
+    this.#setConnected(false);
+  }
+
+  #reconnect(delay) {
+    if (this.#hasEnded || this.#post) return;
+    this.restart(delay);
+    this.#setConnected(false);
+  }
+
+  #makeRoom() {
+    const restMs = this.#request && this.#crowd.restMs;
+    if (!restMs) return false;
+    this.restart(jitter(restMs));
+    return (this.#isResting = true);
+  }
+
+  #wake = () => {
+    if (this.#request) this.#crowd.enter(); // Its tab now counts among the others.
+    else if (this.#isResting && !globalThis.document?.hidden) this.restart();
+  };
+
+  #allowSilence(ms) {
+    clearTimeout(this.#timer);
+    if (ms < 2 ** 31) this.#timer = setTimeout(() => this.#retry(), ms);
+  }
+
+  #hangUp() {
+    clearTimeout(this.#timer);
+    this.#request?.abort();
+    this.#request = null;
+    this.#isResting = false;
+    this.#crowd.leave();
+  }
+
+  #setConnected(connected) {
+    if (this.#hasEnded || this.#handle.connected === connected) return;
+    this.#handle.connected = connected;
+    this.#listener.onConnection();
+  }
+}
+
+/**
+ * Counts the streams to one HTTP/1.1 host, in any tab, that are newer than this one.
+ *
+ * With too many, this one hangs up for a while, so they take turns. No tab is in charge, and one
+ * that dies without a word costs the others one early rest.
+ */
+class Crowd {
+  mayLeave = false; // Whether the stream could be resumed.
+
+  #id = Math.random();
+  #channel = null;
+  #visibility = null; // Of its tab, while it holds a connection.
+  #newer = new Set();
+
+  constructor(origin, onChange) {
+    const isMultiplexed = ({ name, nextHopProtocol }) =>
+      name.startsWith(`${origin}/`) && /^h[23]/.test(nextHopProtocol);
+    if (!globalThis.document || performance.getEntries().some(isMultiplexed)) return;
+    this.#channel = new BroadcastChannel(`essessey ${origin}`);
+    this.#channel.onmessage = ({ data: { id, visibility } }) => {
+      if (visibility && visibility === this.#visibility) this.#newer.add(id);
+      else this.#newer.delete(id);
+      onChange();
+    };
+  }
+
+  /** For how long to hang up, or 0 if there is room. */
+  get restMs() {
+    const limit = CROWD_LIMITS[this.#visibility];
+    return this.mayLeave && this.#newer.size >= limit?.streams ? limit.restMs : 0;
+  }
+
+  enter() {
+    this.#announce(globalThis.document?.hidden ? "hidden" : "visible");
+  }
+
+  leave() {
+    this.mayLeave = false;
+    if (this.#visibility) this.#announce(null);
+  }
+
+  close() {
+    this.#channel?.close();
+  }
+
+  #announce(visibility) {
+    this.#visibility = visibility;
+    this.#newer.clear();
+    this.#channel?.postMessage({ id: this.#id, visibility });
+  }
+}
+
+function checkOptions({ events, headers }) {
+  if (events !== undefined && !Array.isArray(events)) {
+    throw new TypeError('`events` is an array of event names, such as ["status"].');
+  }
+  if (typeof headers !== "function") new Headers(headers); // It throws for what is not valid.
+}
+
+/** Keeps the readers of a deploy from all coming back at once. */
+function jitter(ms) {
+  return ms * (1 + Math.random() / 2);
+}
+
+function retryAfter({ headers }) {
+  const value = headers.get("Retry-After");
+  return (isNaN(value) ? Date.parse(value) - Date.now() : 1000 * value) || 0;
+}
+
+/** The cause that the application gave, or else the status. */
+async function refusalOf(response) {
+  if (response.type === "opaqueredirect") {
+    const message = "The server redirected the request, and its headers must not follow.";
+    return { type: "redirected", message };
+  }
+  const cause = (await response.json().catch(() => null))?.error;
+  const message = `Expected the answer's stream, and got HTTP ${response.status} without one.`;
+  return cause?.type ? cause : { type: `http_${response.status}`, message };
 }
