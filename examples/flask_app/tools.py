@@ -25,15 +25,24 @@ def weather(city: str) -> dict[str, Any]:
     return {"temp_c": temperature, "sky": sky}
 
 
-TOOLS = {"weather": weather}
+def order_umbrella(city: str) -> dict[str, Any]:
+    """A made-up order. It stands for any action that a person must approve."""
+    return {"deliver_to": city, "price": "€12"}
+
+
+TOOLS = {"weather": weather, "order_umbrella": order_umbrella}
+NEEDS_APPROVAL = {"order_umbrella"}
+
+_A_CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 DECLARATIONS: list[Any] = [
     {
         "name": "weather",
         "description": "Sample weather for one city. It is made up, so say so when you use it.",
-        "parameters": {
-            "type": "object",
-            "properties": {"city": {"type": "string"}},
-            "required": ["city"],
-        },
-    }
+        "parameters": _A_CITY,
+    },
+    {
+        "name": "order_umbrella",
+        "description": "Pretend to order an umbrella to a city. The page asks the user first.",
+        "parameters": _A_CITY,
+    },
 ]

@@ -1,59 +1,101 @@
-// The page's behaviour. The server is the only record: a reload and a new tab both just `sync()`.
-import { follow } from "/essessey/client.js";
+// The page. The history gives what is saved, and one watch gives each answer as it is written,
+// whichever tab asked for it.
+import { watch } from "/essessey/client.js";
+import { Composer } from "./composer.js";
 import { ExchangeView } from "./exchange.js";
+import { call } from "./server.js";
 
 const DROP_MS = 2000;
+const HISTORY_RETRY_MS = 2000;
 
 const $ = (selector) => document.querySelector(selector);
-const form = $("form");
-const turnUrl = `${location.pathname}/turn`;
-const otherTabs = new BroadcastChannel(location.pathname);
+const composer = new Composer($("form"), ask, (text) => showProblem("question", text));
+const exchanges = new Map(); // As the history has them, by message id.
 const views = new Map(); // By message id.
-let live = null; // The turn that this tab is following.
+const turns = new Map(); // As the watch has them, by message id.
+const changed = new Set(); // The ids of the messages to draw in the next frame.
+const problems = new Map(); // By what failed, so that each is cleared when that works again.
+let loads = 0;
 
-/** Show the saved conversation, and follow its last answer if that has not ended. */
-async function sync() {
-  const exchanges = await (await call(`${location.pathname}/history`)).json();
-  for (const exchange of exchanges) {
-    if (views.has(exchange.id)) continue;
-    const view = new ExchangeView(exchange.question);
-    views.set(exchange.id, view);
-    $("#exchanges").append(view.element);
-    if (exchange.answer) view.draw({ ...exchange.answer, stopReason: exchange.answer.stop_reason });
-    else if (exchange === exchanges.at(-1)) watch(exchange.id, view);
-    else view.draw({ status: "truncated", blocks: [] });
+const connection = watch(`${location.pathname}/watch`, {
+  onChange(turn) {
+    const isNew = !turns.has(turn.messageId);
+    turns.set(turn.messageId, turn);
+    if (isNew || turn.status !== "streaming") loadHistory(); // For its question, or what is saved.
+    if (turn.status !== "streaming") forgetFailures();
+    if (!turn.pending.length) showProblem("approval", "");
+    redraw(turn.messageId);
+  },
+  onConnection({ connected, status }) {
+    if (connected) {
+      forgetFailures();
+      loadHistory(); // An answer that ends from now on is in one or the other.
+    }
+    if (status === "closed") showProblem("watch", "The server refused this page. Reload it.");
+    drawControls();
+  },
+});
+
+async function loadHistory() {
+  const load = ++loads;
+  try {
+    const saved = await call("GET", "history");
+    if (load !== loads) return;
+    showProblem("history", "");
+    $("#welcome").hidden = saved.length > 0;
+    for (const exchange of saved) addExchange(exchange);
+  } catch (error) {
+    if (load !== loads) return;
+    showProblem("history", `${error.message} Trying again…`);
+    setTimeout(() => load === loads && loadHistory(), HISTORY_RETRY_MS);
   }
-  $("#welcome").hidden = views.size > 0;
-  drawControls();
-  scrollToEnd();
 }
 
-function watch(id, view) {
-  let frame = null;
-  live = follow(turnUrl, {
-    onChange(turn) {
-      // Another tab got its next question in first, so the stream has moved on.
-      if (turn.messageId && turn.messageId !== id) return location.reload();
-      frame ??= requestAnimationFrame(() => {
-        frame = null;
-        const atEnd = $("main").scrollHeight - $("main").scrollTop - $("main").clientHeight < 60;
-        view.draw(turn);
-        drawControls();
-        if (atEnd) scrollToEnd();
-      });
-    },
-  });
+function addExchange(exchange) {
+  const { id, question } = exchange;
+  if (!views.has(id)) {
+    views.set(id, new ExchangeView(question, (approvals, undo) => approve(id, approvals, undo)));
+    $("#exchanges").append(views.get(id).element);
+    scrollToEnd();
+  }
+  exchanges.set(id, exchange);
+  composer.confirm(id); // Even if the reply to its POST was lost.
+  redraw(id);
+}
+
+/** The live turn or the saved answer, whichever is further on. */
+function answerOf({ id, answer, part, is_final, is_current }) {
+  const turn = turns.get(id);
+  if (turn && !is_final && (!answer || turn.part > part)) return turn;
+  if (!answer) return { status: is_current ? "streaming" : "none", blocks: [] };
+  const saved = { ...answer, stopReason: answer.stop_reason, callStates: answer.call_states };
+  const isRecovering = answer.error?.recovering && is_current;
+  return isRecovering ? { ...saved, status: "streaming", error: null } : saved;
+}
+
+function redraw(id) {
+  if (!changed.size) requestAnimationFrame(draw);
+  changed.add(id);
+}
+
+function draw() {
+  const atEnd = $("main").scrollHeight - $("main").scrollTop - $("main").clientHeight < 60;
+  for (const exchange of [...changed].map((id) => exchanges.get(id))) {
+    if (exchange) views.get(exchange.id).draw(answerOf(exchange), exchange.is_current);
+  }
+  changed.clear();
+  drawControls();
+  if (atEnd) scrollToEnd();
 }
 
 function drawControls() {
-  const busy = live?.status === "streaming";
-  $("#live").hidden = $("#stop").hidden = !busy;
-  $("#send").hidden = busy;
-  $("#send").disabled = busy;
-  $("#drop").disabled = !live?.connected;
-  $("#connection").className = live?.connected ? "up" : "down";
-  const waiting = live?.messageId ? "Reconnecting…" : "Connecting…";
-  const label = live?.connected ? "Live" : waiting;
+  const { connected, status } = connection;
+  const isAnswering = $("article:last-child")?.dataset.status === "streaming";
+  $("#stop").hidden = $("#drop").hidden = !isAnswering;
+  $("#drop").disabled = !connected;
+  $("#connection").className = connected ? "up" : "down";
+  const down = status === "closed" ? "Offline" : "Reconnecting…";
+  const label = connected ? (isAnswering ? "Live" : "") : down;
   if ($("#connection").textContent !== label) $("#connection").textContent = label;
 }
 
@@ -61,51 +103,48 @@ function scrollToEnd() {
   $("main").scrollTop = $("main").scrollHeight;
 }
 
-async function ask(question) {
-  if ($("#send").disabled || !question.trim()) return;
-  $("#send").disabled = true;
-  try {
-    const headers = { "Content-Type": "application/json" };
-    await call(turnUrl, { method: "POST", headers, body: JSON.stringify({ question }) });
-    form.reset();
-    otherTabs.postMessage("asked");
-    await sync();
-  } finally {
-    drawControls();
-  }
+function showProblem(subject, text) {
+  if ((problems.get(subject) ?? "") === text) return;
+  problems.set(subject, text);
+  $("#problem").textContent = [...problems.values()].findLast(Boolean) ?? "";
 }
 
-async function call(url, options) {
-  const response = await fetch(url, options);
-  if (response.ok) return response;
-  const cause = await response.json().catch(() => null);
-  throw new Error(cause?.error?.message ?? `The server answered ${response.status}.`);
+function forgetFailures() {
+  showProblem("stop", "");
+  composer.recheck();
 }
 
-/** Run something that talks to the server, and show why if it fails. */
-async function attempt(action) {
-  $("#problem").hidden = true;
+async function ask(id, question) {
+  showProblem("approval", "");
   try {
-    await action();
+    await call("POST", "turn", { message_id: id, question });
+    composer.confirm(id);
   } catch (error) {
-    Object.assign($("#problem"), { textContent: error.message, hidden: false });
+    if (!exchanges.has(id)) showProblem("question", error.message);
+  }
+  loadHistory();
+}
+
+async function approve(id, approvals, undo) {
+  showProblem("approval", "");
+  const { part } = turns.get(id) ?? {};
+  try {
+    await call("PATCH", "turn", { message_id: id, approvals });
+  } catch (error) {
+    undo();
+    if (turns.get(id)?.part === part) showProblem("approval", error.message);
+    redraw(id);
+    loadHistory();
   }
 }
 
-form.onsubmit = (event) => {
-  event.preventDefault();
-  attempt(() => ask(form.question.value));
+$("#stop").onclick = async () => {
+  showProblem("stop", "");
+  $("textarea").focus();
+  await call("DELETE", "turn").catch((error) => showProblem("stop", error.message));
 };
-form.question.onkeydown = (event) => {
-  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
-    event.preventDefault();
-    form.requestSubmit();
-  }
-};
+$("#drop").onclick = () => connection.reconnect(DROP_MS);
 for (const suggestion of document.querySelectorAll("#welcome button")) {
-  suggestion.onclick = () => attempt(() => ask(suggestion.textContent));
+  suggestion.onclick = () => composer.ask(suggestion.textContent);
 }
-$("#stop").onclick = () => attempt(() => call(turnUrl, { method: "DELETE" }));
-$("#drop").onclick = () => live.reconnect(DROP_MS);
-otherTabs.onmessage = () => attempt(sync);
-attempt(sync);
+loadHistory();
