@@ -149,7 +149,7 @@ def test_a_dead_route_is_an_outage(postgres, url, monkeypatch):
 
 
 def test_a_process_that_freezes_within_a_write_loses_its_locks_and_is_reaped(store):
-    start(store, hold=INSTANT)
+    start(store, term=INSTANT)
     with pytest.raises(StoreUnavailable), store._step(write=True) as tables:
         with pytest.MonkeyPatch.context() as patch:
             shorten_timeout(patch)

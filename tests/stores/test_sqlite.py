@@ -159,7 +159,7 @@ def set_clock(monkeypatch, step):
 def test_a_clock_that_steps_back_strands_no_dead_turn_or_debt_and_costs_no_live_one(
     store, monkeypatch
 ):
-    start(store, "dead", stream="dead", hold=0.05)
+    start(store, "dead", stream="dead", term=0.05)
     start(store, "waiting", stream="waiting", holder="")
     start(store, "owed")
     end(store, "owed", on_end=0.05)

@@ -50,12 +50,12 @@ def stops(store, position=0):
 
 
 def lapse(store, **options):
-    start(store, hold=INSTANT, **options)
+    start(store, term=INSTANT, **options)
     wait_until(lambda: store.lookup("t1").overdue)
 
 
-def take(store, limits=EVERY_DUTY, hold=LONG):
-    return sorted((d.turn.id, d.duty, d.attempt) for d in store.take_debts(limits, hold))
+def take(store, limits=EVERY_DUTY, term=LONG):
+    return sorted((d.turn.id, d.duty, d.attempt) for d in store.take_debts(limits, term))
 
 
 def ids(turns):
@@ -359,7 +359,7 @@ def test_reaping_a_sealed_turn_releases_the_ending_that_it_has(store):
 
 def test_of_a_release_and_a_reaping_that_race_one_gives_the_ending(store):
     for n in range(10):
-        start(store, f"t{n}", hold=INSTANT)
+        start(store, f"t{n}", term=INSTANT)
         wait_until(lambda: store.sweep(INSTANT, reap=False) or store.notices().suspect)
         last = batch(0, 0, f"t{n}", seal=seal(0), release=True)
         steps = (lambda last=last: store.write([last], LONG), lambda: store.sweep(1, reap=True))
@@ -446,8 +446,8 @@ def test_a_debt_is_taken_by_one_until_its_hold_passes_and_lasts_until_it_is_paid
     ]
     assert taken == [(ended(), "on_end", 1)]
     store.settle_debts({("t1", "on_end"): 0})
-    assert wait_until(lambda: take(store, hold=INSTANT)) == [("t1", "on_end", 2)]
-    assert wait_until(lambda: take(store, hold=INSTANT)) == [("t1", "on_end", 3)]
+    assert wait_until(lambda: take(store, term=INSTANT)) == [("t1", "on_end", 2)]
+    assert wait_until(lambda: take(store, term=INSTANT)) == [("t1", "on_end", 3)]
     store.settle_debts({("t1", "on_end"): None})
     store.settle_debts({("t1", "on_end"): 0, ("t1", "recover"): 0, ("gone", "on_end"): 0})
     assert take(store) == []
@@ -525,7 +525,7 @@ def answer(count):
 @pytest.mark.parametrize("ending", ["completed", "producer_lost"])
 def test_a_finished_turn_is_repacked_to_under_30_bytes_a_token_and_reads_the_same(store, ending):
     told = answer(600)
-    start(store, hold=INSTANT)
+    start(store, term=INSTANT)
     write_log(store, [told[n : n + 2] for n in range(0, len(told), 2)])
     finish(store.compact)
     assert len(stops(store)) > 300

@@ -28,8 +28,8 @@ def seal(at, ending="completed", *, keep=LONG, **debts):
     return Seal(Chunk(at + 1, pack_events(events(at, at + 1)), ending), ENDED_AT, keep, debts)
 
 
-def start(store, id="t1", *, holder="me", hold=LONG, ttl=LONG, **fields):
-    assert store.create(record(id, **fields), holder, hold, ttl) is None
+def start(store, id="t1", *, holder="me", term=LONG, ttl=LONG, **fields):
+    assert store.create(record(id, **fields), holder, term, ttl) is None
 
 
 def end(store, id="t1", at=0, **options):
