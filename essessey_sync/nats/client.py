@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from essessey_sync.core.extras import needs_extra
 from essessey_sync.errors import ConfigurationError, TransportError
 from essessey_sync.nats.backlog import Backlog
-from essessey_sync.nats.envelope import Headers
+from essessey_sync.nats.envelope import Headers, own_headers
 
 with needs_extra("nats"):
     from nats.aio.client import Client as NatsPyClient
@@ -58,6 +58,14 @@ def check_options(options: dict[str, Any]) -> None:
         )
 
 
+class _NatsPy(NatsPyClient):
+    """Headers are much of what nats-py spends on a message, so ours go a short way."""
+
+    @staticmethod
+    def _parse_header_lines(raw: bytes) -> Headers:
+        return own_headers(raw) or NatsPyClient._parse_header_lines(raw)
+
+
 class Client:
     """Sends a backlog and feeds listeners. `on_answer` is called once the first try is over."""
 
@@ -68,7 +76,7 @@ class Client:
         backlog: Backlog,
         on_answer: Callable[[], None],
     ) -> None:
-        self.nats = NatsPyClient()
+        self.nats = _NatsPy()
         self.has_connected = False
         self.last_error = "it did not answer in time"
         self.confirmed = 0  # How many of the backlog's messages a flush has accounted for.

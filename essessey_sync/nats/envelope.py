@@ -28,6 +28,7 @@ _MIN_EPOCH_LENGTH = 22  # A publisher's is 128 random bits.
 
 _is_literal = re.compile(r"[^ .*>]+(?:\.[^ .*>]+)*").fullmatch
 _needs_escape = re.compile(r"[^A-Za-z0-9_.~-]").search
+_own_lines = re.compile(rf"{ID_HEADER}: ([!-~]+)\r\n{SEQUENCE_HEADER}: ([0-9]+)\r\n\r\n").fullmatch
 
 
 @lru_cache(maxsize=1024)
@@ -66,6 +67,12 @@ def headers_for(event_id: str | None, number: int) -> Headers:
         return {SEQUENCE_HEADER: str(number)}
     spelled = quote(event_id, safe="") if _needs_escape(event_id) else event_id
     return {ID_HEADER: spelled, SEQUENCE_HEADER: str(number)}
+
+
+def own_headers(lines: bytes) -> Headers | None:
+    """Return the headers if they are exactly as `headers_for` writes them for an event's id."""
+    found = _own_lines(lines.decode("latin-1"))
+    return found and {ID_HEADER: found[1], SEQUENCE_HEADER: found[2]}
 
 
 def read(subject: str, data: bytes, headers: Headers | None) -> tuple[Event, int | None]:

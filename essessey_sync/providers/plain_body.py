@@ -4,7 +4,6 @@ httpx's own HTTP parser, h11, stays in charge of the body. It is only spared the
 whole, and as it never learns of those, its state stays true and the connection can be used again.
 """
 
-import re
 import socket
 import ssl
 import sys
@@ -13,6 +12,8 @@ from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from types import FunctionType
 from typing import Any
+
+from essessey_sync.sse.chunks import whole_chunks
 
 READ_BYTES = 4096  # Small, since this much of gzip can already stand for 4 MB.
 _MAX_READS = 64
@@ -33,7 +34,6 @@ _LAYERS = (
 )
 _NOTHING_YET = (ssl.SSLWantReadError, BlockingIOError, ssl.SSLWantWriteError)
 _fileno = socket.socket.fileno
-_chunk_size = re.compile(rb"([0-9a-fA-F]{1,8})\r\n").match
 
 
 def plain_body(response: Any) -> "PlainBody | None":
@@ -131,16 +131,9 @@ class PlainBody:
                     break
                 raw += more
         self.is_flooded = len(raw) >= READ_BYTES
-        pieces, at = [], 0
-        while self._between_chunks and (size := _chunk_size(raw, at)):
-            start = size.end()
-            stop = start + int(size[1], 16)
-            if stop == start or raw[stop : stop + 2] != b"\r\n":
-                break
-            pieces.append(raw[start:stop])
-            at = stop + 2
-            if at == len(raw):
-                return b"".join(pieces) if self._decoder is None else self._decode(pieces)
+        pieces, at = whole_chunks(raw) if self._between_chunks else ([], 0)
+        if at == len(raw):
+            return b"".join(pieces) if self._decoder is None else self._decode(pieces)
         self._between_chunks = False
         self._parser.receive_data(raw[at:])
         return self._decode(pieces + self._parse())

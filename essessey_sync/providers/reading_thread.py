@@ -12,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Protocol
 
 from essessey_sync.core.process import PerProcess
 from essessey_sync.core.rounds import Waker, pause_after, this_thread
@@ -25,32 +26,31 @@ _MAX_WAIT_SECONDS = 60.0
 _FAILURE_PAUSE_SECONDS = 0.1
 
 
-class Loan:
-    """A body and where its bytes go. Neither function may block or run user code.
+class Reader(Protocol):
+    """Where a body's bytes go. It must not block or run user code."""
 
-    `feed` returns whether the answer is over, and `held` how many bytes wait for their frame's end.
-    """
+    def feed(self, item: bytes, /) -> bool:
+        """Return whether the answer is over."""
 
+    def held_bytes(self) -> int:
+        """Return how many of the bytes wait for the end of their frame."""
+
+
+class _Loan:
     __slots__ = (
         "body",
         "failure",
-        "feed",
         "has_ended",
         "heard_at",
-        "held",
         "is_back",
-        "most_held",
         "patience",
+        "reader",
         "unfed",
     )
 
-    def __init__(
-        self, body: PlainBody, feed: Callable[[bytes], bool], held: Callable[[], int]
-    ) -> None:
+    def __init__(self, body: PlainBody, reader: Reader) -> None:
         self.body = body
-        self.feed = feed
-        self.held = held
-        self.most_held = 0  # A bound, which spares asking for each token.
+        self.reader = reader
         self.patience = math.inf if body.timeout is None else body.timeout
         self.heard_at = 0.0
         # What it comes back with:
@@ -66,23 +66,23 @@ class ReadingThread:
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
         self._waker = Waker(self._selector)
-        self._arrivals: deque[Loan] = deque()
-        self._recalled: deque[Loan] = deque()
+        self._arrivals: deque[_Loan] = deque()
+        self._recalled: deque[_Loan] = deque()
         # The thread's own:
-        self._loans: dict[int, Loan] = {}  # By descriptor.
+        self._loans: dict[int, _Loan] = {}  # By descriptor.
         self._next_timeout = math.inf  # None is earlier.
         start_thread("upstreams", self._loop)
 
-    def read(self, body: PlainBody, feed: Callable[[bytes], bool], held: Callable[[], int]) -> bool:
+    def read(self, body: PlainBody, reader: Reader) -> bool:
         """Feed all of `body`, and return whether the answer ended before the body did."""
         data = body.read_first()
-        while not (data and feed(data)):
+        while not (data and reader.feed(data)):
             if body.is_over:
                 return False
             if (ready := body.read(until_dry=True)) is not None:
                 data = ready
                 continue
-            loan = self._lend(Loan(body, feed, held))
+            loan = self._lend(_Loan(body, reader))
             if loan.failure is not None:
                 raise loan.failure
             if loan.has_ended:
@@ -90,8 +90,7 @@ class ReadingThread:
             data = loan.unfed
         return True
 
-    def _lend(self, loan: Loan) -> Loan:
-        loan.most_held = loan.held()
+    def _lend(self, loan: _Loan) -> _Loan:
         try:
             self._arrivals.append(loan)
             self._waker.wake()
@@ -136,18 +135,16 @@ class ReadingThread:
             self._find_timeouts(now)
         return streams
 
-    def _read_one(self, loan: Loan, until_dry: bool) -> None:
-        body = loan.body
+    def _read_one(self, loan: _Loan, until_dry: bool) -> None:
+        body, reader = loan.body, loan.reader
         try:
             data = body.read(until_dry)
             if data is None:
                 return
-            loan.most_held += len(data)
-            if loan.most_held > _MAX_FRAME_BYTES:
-                loan.most_held = loan.held() + len(data)
-            if body.is_over or body.is_flooded or loan.most_held > _MAX_FRAME_BYTES:
+            is_large = reader.held_bytes() + len(data) > _MAX_FRAME_BYTES
+            if body.is_over or body.is_flooded or is_large:
                 loan.unfed = data
-            elif data and loan.feed(data):
+            elif data and reader.feed(data):
                 loan.has_ended = True
             else:
                 return
@@ -181,7 +178,7 @@ class ReadingThread:
             else:
                 self._next_timeout = min(self._next_timeout, deadline)
 
-    def _give_back(self, loan: Loan) -> None:
+    def _give_back(self, loan: _Loan) -> None:
         if self._loans.get(descriptor := loan.body.descriptor) is loan:
             del self._loans[descriptor]
             with suppress(KeyError, ValueError):  # The selector refused it.

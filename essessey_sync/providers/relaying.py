@@ -84,7 +84,7 @@ class Attempt:
 
     def held_bytes(self) -> int:
         """How many of the bytes that were fed wait for the end of their frame."""
-        return self._reader.body.held_bytes if isinstance(self._reader, RoundReader) else 0
+        return self._reader.held_bytes() if type(self._reader) is RoundReader else 0
 
     def finish(self) -> Round:
         round = self._reader.finish()

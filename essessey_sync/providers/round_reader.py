@@ -48,6 +48,7 @@ class RoundReader:
     """
 
     __slots__ = (
+        "_body",
         "_done",
         "_ended",
         "_expected",
@@ -57,7 +58,6 @@ class RoundReader:
         "_skipped",
         "_translator",
         "_unrecognised",
-        "body",
         "writer",
     )
 
@@ -65,7 +65,7 @@ class RoundReader:
         self.writer = RoundWriter(pub)
         self._pub = pub
         self._expected = format
-        self.body = BodyParser()
+        self._body = BodyParser()
         self._translator: Translator | None = None
         self._shortcut: Shortcut | None = None
         self._misses = 0  # How many chunks in a row a shortcut took nothing of.
@@ -88,22 +88,25 @@ class RoundReader:
             self._take(from_object(item))
             return self._ended
         try:
-            frames = self.body.feed(item)  # type: ignore[arg-type]
+            frames = self._body.feed(item)  # type: ignore[arg-type]
         except EventTooLarge as error:
             raise UpstreamError("A frame of the provider's stream is too large.") from error
         for frame in frames:
             self._take(from_frame(frame))
             if self._ended:
                 return True
-        if self._translator and self._misses < _MAX_MISSES and self.body.is_between_frames:
+        if self._translator and self._misses < _MAX_MISSES and self._body.is_between_frames:
             self._shortcut = self._translator.shortcut()
         return self._ended
+
+    def held_bytes(self) -> int:
+        return self._body.held_bytes if self._shortcut is None else 0
 
     def finish(self) -> Round:
         """End the round. Raises `UpstreamError` if the answer is not whole."""
         self._pub.raise_if_cancelled()
         skipped_before_end = self._skipped
-        for frame in self.body.end():
+        for frame in self._body.end():
             if not self._ended:
                 self._take(from_frame(frame))
         translator = self._translator

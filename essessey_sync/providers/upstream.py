@@ -66,6 +66,17 @@ def logging_failure_to_close() -> Iterator[None]:
         logger.warning("Closing the provider's stream failed.", exc_info=True)
 
 
+class _Keeping:
+    """A reader whose chunks pass through `keep` first."""
+
+    def __init__(self, reader: Reader, keep: Callable[[bytes], bytes]) -> None:
+        self.begin, self.held_bytes = reader.begin, reader.held_bytes
+        self._reader, self._keep = reader, keep
+
+    def feed(self, item: bytes) -> bool:
+        return self._reader.feed(self._keep(item))
+
+
 class _Source:
     """An opened upstream. `cleanup` closes it, whether or not it was read."""
 
@@ -78,18 +89,18 @@ class _Source:
         self._items = self._open(upstream)
 
     def feed_to(self, reader: Reader) -> None:
-        keep = self._keep
-        feed = reader.feed if keep is None else lambda chunk: reader.feed(keep(chunk))
+        if self._keep is not None:
+            reader = _Keeping(reader, self._keep)
         can_share = self._response is not None and not self._pub.may_block
         if can_share and (shared := reading_thread()) and (body := plain_body(self._response)):
-            if shared.read(body, feed, reader.held_bytes):
+            if shared.read(body, reader):
                 body.drain(response_socket.DRAIN_SECONDS)
             else:
                 with blaming_upstream(self._pub):
                     body.raise_if_failed()
             return
         items = self._cleanup.enter_context(closing(self._blamed_items()))
-        if any(map(feed, items)) and self._connection is not None:
+        if any(map(reader.feed, items)) and self._connection is not None:
             self._connection.drain(items)
 
     def _blamed_items(self) -> Generator[Any, None, None]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from http.client import HTTPResponse
+from typing import Any
 from urllib.parse import urljoin
 
 import msgspec
@@ -9,6 +11,7 @@ import msgspec
 from essessey_sync.core.extras import needs_extra
 from essessey_sync.core.jsontext import NOT_JSON
 from essessey_sync.sse.bad_response import BadResponse
+from essessey_sync.sse.chunks import whole_chunks
 
 with needs_extra("client"):
     import urllib3
@@ -121,10 +124,10 @@ class Endpoint:
         if list(response.headers)[-1].lower() != "content-location":
             self.url = resume_url  # Otherwise it may be cut short, until the body shows it is not.
         try:
-            while chunk := response.read1(_READ_SIZE, decode_content=True):
+            while chunk := _waiting_chunks(response) or response.read1(_READ_SIZE, True):
                 self.url = resume_url
                 yield chunk
-        except exceptions.HTTPError as failure:
+        except (exceptions.HTTPError, OSError) as failure:
             raise Dropped(failure) from failure
 
     def _same_origin(self, reference: str) -> str | None:
@@ -151,6 +154,25 @@ class Endpoint:
             error_type,
             float(wait) if wait.isdecimal() else None,
         )
+
+
+def _waiting_chunks(response: BaseHTTPResponse) -> bytes:
+    """Take all the whole chunks that have come, where `http.client` would give one for each call.
+
+    It has read a chunk's data and not the line break after it, and is left in just that state.
+    """
+    inner: Any = getattr(response, "_fp", None)
+    if (
+        type(inner) is not HTTPResponse
+        or inner.chunk_left != 0
+        or inner.fp is None
+        or response.headers.get("Content-Encoding", "identity") != "identity"
+        or not (raw := inner.fp.peek()).startswith(b"\r\n")
+    ):
+        return b""
+    pieces, stop = whole_chunks(raw, 2)
+    inner.fp.read(stop - 2)
+    return b"".join(pieces)
 
 
 def _start_of_body(response: BaseHTTPResponse) -> bytes | None:

@@ -11,7 +11,7 @@ from essessey_sync.core.event import Event
 from essessey_sync.core.protocols import Closing
 from essessey_sync.errors import TransportError
 from essessey_sync.message.joining import is_recovering, joined
-from essessey_sync.message.wire import PING, TERMINAL
+from essessey_sync.message.wire import ERROR, PING, TERMINAL
 from essessey_sync.sse.bad_response import BadResponse
 from essessey_sync.sse.endpoint import Dropped, Endpoint
 from essessey_sync.sse.parser import SSESource
@@ -87,7 +87,9 @@ class ResumingSource(Closing):
                 try:
                     for event in parser:
                         if resumption.admit(event):
-                            if is_recovering(event):  # The next part is another turn.
+                            if event.event == ERROR and is_recovering(
+                                event
+                            ):  # The next part is another turn.
                                 self._resumption = Resumption(resumption.last_event_id)
                                 self._failures = 0
                                 yield event
