@@ -36,7 +36,6 @@ for extra, use in {
     "django": module("django"),
     "gunicorn": module("gunicorn"),
     "langchain": module("providers.langchain"),
-    "ws": module("wsgi.websocket"),
     "redis": lambda: essessey_sync.Hub("redis://127.0.0.1"),
     "postgres": lambda: essessey_sync.Hub("postgresql://127.0.0.1"),
     "nats": lambda: nats.connect("nats://127.0.0.1"),

@@ -7,10 +7,10 @@ from typing import Any
 from essessey_sync.core.extras import needs_extra
 from essessey_sync.flask.host import current_host
 from essessey_sync.flask.responses import make_response
-from essessey_sync.wsgi.answer import (
-    Answer,
-)
+from essessey_sync.message.hidden import Hide
+from essessey_sync.wsgi.answer import Answer
 from essessey_sync.wsgi.reader import Streamable
+from essessey_sync.wsgi.websocket import MAX_CLIENT_BYTES, TIMEOUT, websocket_answer
 
 with needs_extra("flask"):
     from flask import Response, current_app, request
@@ -20,21 +20,21 @@ with needs_extra("flask"):
 def websocket_response(
     turn_or_source: Streamable,
     *,
+    hide: Hide | None = None,
     origins: Iterable[str] = (),
-    timeout: float = 60.0,
-    max_client_bytes: int = 16_384,
+    timeout: float = TIMEOUT,
+    max_client_bytes: int = MAX_CLIENT_BYTES,
 ) -> Response:
-    """Like `sse_response`, for a route with `websocket=True`. It holds the request's thread.
+    """Like `sse_response`, for a route with `websocket=True`.
 
     Pages of another origin are refused unless it is in `origins`. A client has `timeout` seconds
     to read or to answer a ping, and may send `max_client_bytes` between pings, which are ignored.
     """
-    from essessey_sync.wsgi.websocket import websocket_answer  # This needs the `ws` extra.
-
     answer = websocket_answer(
         request.environ,
         turn_or_source,
         context=current_host().context,
+        hide=hide,
         origins=origins,
         timeout=timeout,
         max_client_bytes=max_client_bytes,

@@ -67,6 +67,14 @@ class Audience:
             if connection.state is not DONE:
                 connection.write(self._log.events.length)
 
+    def read(self, connection: ReaderSocket) -> bool:
+        with self._lock:
+            return connection.read()
+
+    def tick(self, connection: ReaderSocket, now: float) -> None:
+        with self._lock:
+            connection.tick(now)
+
     def beat(self, now: float) -> None:
         if now - self._heard_at >= self._heartbeat:
             with self._lock:

@@ -1,20 +1,20 @@
 """The one thread that looks after every taken-over connection."""
 
 import logging
+import math
 import selectors
 import time
+import weakref
 from collections import deque
 from contextlib import suppress
+from heapq import heappop, heappush
 
-from essessey_sync.core.protocols import Encoding
 from essessey_sync.core.rounds import Waker
 from essessey_sync.core.threads import start_thread
 from essessey_sync.gunicorn.audience import Audience
 from essessey_sync.gunicorn.pacer import Pacer
 from essessey_sync.gunicorn.reader_socket import BEHIND, DONE, LIVE, ReaderSocket
-from essessey_sync.hub.cursor import Cursor
-from essessey_sync.hub.turn_log import Rendering, TurnLog
-from essessey_sync.sse.response import HEARTBEAT
+from essessey_sync.hub.turn_log import Rendering
 
 logger = logging.getLogger(__name__)
 
@@ -22,10 +22,11 @@ _MAX_CHECK_SECONDS = 1.0
 # For the client to close first. If we closed while it was still sending, it would get a reset.
 _CLOSE_WAIT_SECONDS = 2.0
 _FAILURE_PAUSE_SECONDS = 0.1
+_TIMER_SECONDS = 0.05  # Timers that fall this close together share one wake-up.
 
 
 class Pump:
-    """Handles backlogs, heartbeats and disconnects, and is alone in closing the sockets.
+    """Handles backlogs, heartbeats, pings and disconnects, and is alone in closing the sockets.
 
     The worker makes it after the fork. Its thread lasts as long as the process, and runs no
     user code.
@@ -41,6 +42,8 @@ class Pump:
         self._audiences: dict[Rendering, Audience] = {}
         self._joined: dict[ReaderSocket, int] = {}  # With the events that each is registered for.
         self._waiting: set[ReaderSocket] = set()  # Those that are not live.
+        self._timers: dict[int, list[weakref.ref[ReaderSocket]]] = {}  # By slot of time.
+        self._timer_slots: list[int] = []  # A heap.
         self._check_interval = _MAX_CHECK_SECONDS
         start_thread("pump", self._loop)
 
@@ -48,18 +51,18 @@ class Pump:
     def size(self) -> int:
         return len(self._held)
 
-    def add(self, fd: int, chunked: bool, cursor: Cursor, log: TurnLog, encoding: Encoding) -> None:
-        """Serve `cursor` on `fd` from now on, and close both at the end.
+    def add(self, connection: ReaderSocket) -> None:
+        """Serve the connection from now on, and close it and its cursor at the end.
 
         It waits for no audience, since a write to a large one would hold up the request threads.
         """
-        connection = ReaderSocket(fd, chunked, cursor, log, log.rendering(encoding))
-        cursor.taken_over = True
+        connection.cursor.taken_over = True
         self._held.add(connection)
-        connection.rendering.encode_until(cursor.position)  # Or the next event's writer would.
-        connection.write(len(log.events), HEARTBEAT)  # Proxies hold the headers until a body comes.
+        # Or the next event's writer would encode what this reader skips.
+        connection.rendering.encode_until(connection.cursor.position)
+        connection.begin()
         self._changed(connection)
-        log.note_read()
+        connection.log.note_read()
 
     def _changed(self, connection: ReaderSocket) -> None:
         self._changes.append(connection)
@@ -80,17 +83,21 @@ class Pump:
                 if (now := time.monotonic()) >= checked_at + self._check_interval:
                     checked_at = now
                     self._keep_time(now)
-                wait = next_round or checked_at + self._check_interval - now
+                next_tick = self._run_timers(now)
+                wait = next_round or min(checked_at + self._check_interval, next_tick) - now
             except Exception:
                 logger.exception("The pump failed, and goes on.")
                 time.sleep(_FAILURE_PAUSE_SECONDS)
                 wait = 0
 
     def _on_ready(self, connection: ReaderSocket, events: int) -> None:
-        if events & selectors.EVENT_READ and not connection.discard_input():
+        audience = self._audiences[connection.rendering]
+        if events & selectors.EVENT_READ and not audience.read(connection):
             self._close(connection)
         elif events & selectors.EVENT_WRITE:
             self._resume(connection)
+        else:
+            self._update(connection)
 
     def _resume(self, connection: ReaderSocket) -> None:
         self._audiences[connection.rendering].resume(connection)
@@ -116,15 +123,34 @@ class Pump:
             self._close(connection)
 
     def _join(self, connection: ReaderSocket) -> None:
-        settings = connection.cursor.settings
         self._check_interval = min(
-            self._check_interval, settings.heartbeat / 2, settings.stall_timeout / 2
+            self._check_interval, connection.heartbeat / 2, connection.stall_timeout / 2
         )
         if connection.rendering not in self._audiences:
-            audience = Audience(connection.log, settings.heartbeat, self._pacer, self._changed)
+            audience = Audience(connection.log, connection.heartbeat, self._pacer, self._changed)
             self._audiences[connection.rendering] = audience
         self._joined[connection] = 0
         self._audiences[connection.rendering].add(connection)
+        self._set_timer(connection)
+
+    def _set_timer(self, connection: ReaderSocket) -> None:
+        if (due := connection.due) < math.inf:
+            slot = math.ceil(due / _TIMER_SECONDS)
+            if slot not in self._timers:
+                heappush(self._timer_slots, slot)
+            self._timers.setdefault(slot, []).append(weakref.ref(connection))
+
+    def _run_timers(self, now: float) -> float:
+        """Returns when the next one is due."""
+        while self._timer_slots:
+            if (due := self._timer_slots[0] * _TIMER_SECONDS) >= now:
+                return due
+            for reference in self._timers.pop(heappop(self._timer_slots)):
+                if (connection := reference()) is not None and connection in self._joined:
+                    self._audiences[connection.rendering].tick(connection, now)
+                    self._set_timer(connection)
+                    self._update(connection)
+        return math.inf
 
     def _listen(self, connection: ReaderSocket, *, for_room: bool) -> None:
         events = selectors.EVENT_READ | (selectors.EVENT_WRITE if for_room else 0)
@@ -143,7 +169,7 @@ class Pump:
                 # has taken some bytes.
                 self._resume(connection)
             behind = connection.state is BEHIND
-            patience = connection.cursor.settings.stall_timeout if behind else _CLOSE_WAIT_SECONDS
+            patience = connection.stall_timeout if behind else _CLOSE_WAIT_SECONDS
             if connection in self._waiting and now - connection.waiting_since > patience:
                 self._close(connection)
 

@@ -1,13 +1,16 @@
 """One taken-over socket, and its reader's place in the turn."""
 
 import logging
+import math
 import socket
 from contextlib import suppress
 from time import monotonic
 
+from essessey_sync.core.protocols import Encoding
 from essessey_sync.errors import CannotResume
 from essessey_sync.hub.cursor import Cursor
-from essessey_sync.hub.turn_log import Rendering, TurnLog
+from essessey_sync.hub.turn_log import TurnLog
+from essessey_sync.sse.response import HEARTBEAT
 
 logger = logging.getLogger(__name__)
 
@@ -21,9 +24,13 @@ DONE = "done"  # Nothing more will be written.
 
 
 class ReaderSocket:
-    """No method blocks or raises. Once it is in an audience, that audience's lock guards it."""
+    """An event stream, and the base of a WebSocket.
+
+    No method blocks or raises. Once it is in an audience, that audience's lock guards it.
+    """
 
     __slots__ = (
+        "__weakref__",
         "_chunked",
         "_ending",
         "_received",
@@ -37,7 +44,7 @@ class ReaderSocket:
     )
 
     def __init__(
-        self, fd: int, chunked: bool, cursor: Cursor, log: TurnLog, rendering: Rendering
+        self, fd: int, chunked: bool, cursor: Cursor, log: TurnLog, encoding: Encoding
     ) -> None:
         self.socket = socket.socket(fileno=fd)
         self.socket.setblocking(False)
@@ -45,13 +52,33 @@ class ReaderSocket:
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _KERNEL_BYTES)
         self.cursor = cursor
         self.log = log
-        self.rendering = rendering
+        self.rendering = log.rendering(encoding)
         self.state = LIVE
         self.waiting_since = 0.0  # Unless it is live: when it last made progress.
         self._chunked = chunked
         self._unsent = b""
         self._ending = False  # `_unsent` holds the response's last bytes.
         self._received = 0
+
+    @property
+    def heartbeat(self) -> float:
+        return self.cursor.settings.heartbeat
+
+    @property
+    def stall_timeout(self) -> float:
+        return self.cursor.settings.stall_timeout
+
+    @property
+    def due(self) -> float:
+        """When to call `tick`."""
+        return math.inf
+
+    def begin(self) -> None:
+        """Send the first bytes at once, because proxies hold the headers until a body comes."""
+        self.write(self.log.events.length, HEARTBEAT)
+
+    def tick(self, now: float) -> None:
+        """An event stream has no timer of its own."""
 
     def write(self, length: int, filler: bytes = b"") -> bool:
         """Send one chunk of what is ready, or else `filler`. Returns whether there was one.
@@ -66,35 +93,31 @@ class ReaderSocket:
                 if data and self._chunked:
                     data = b"%x\r\n%b\r\n" % (len(data), data)
                 if cursor.log is None:
-                    self._ending = True
-                    data += b"0\r\n\r\n" if self._chunked else b""
+                    data += self._last_bytes()
             self._unsent = data[self.socket.send(data) :] if data else b""
         except BlockingIOError:
             self._unsent = data
             if leftover:
                 return True
         except Exception as error:
-            if not isinstance(error, OSError | CannotResume):
-                logger.exception("A stream of turn %s failed.", self.log.turn_id)
-            self._ending, self._unsent = True, b""
+            self._on_failure(error)
         # After a leftover it looks at the cursor again, which may have been closed meanwhile.
-        if self._unsent or self._ending or leftover or cursor.position < length:
+        if self._unsent or self._ending or leftover or (cursor.position < length and cursor.log):
             self.state = DONE if self._ending and not self._unsent else BEHIND
             self.waiting_since = monotonic()
         else:
             self.state = LIVE
         return bool(data)
 
-    def discard_input(self) -> bool:
+    def read(self) -> bool:
         """Returns False if the client has left, or sends without end."""
         try:
-            count = len(self.socket.recv(_CHUNK_BYTES))
+            data = self.socket.recv(_CHUNK_BYTES)
         except BlockingIOError:
             return True
         except OSError:
             return False
-        self._received += count
-        return count > 0 and self._received <= _MAX_RECEIVED_BYTES
+        return bool(data) and self._on_input(data)
 
     def hang_up(self) -> None:
         """End the response, which `close` would not do while a forked child has the descriptor."""
@@ -106,3 +129,17 @@ class ReaderSocket:
         self.hang_up()
         with suppress(OSError):
             self.socket.close()
+
+    def _on_input(self, data: bytes) -> bool:
+        self._received += len(data)
+        return self._received <= _MAX_RECEIVED_BYTES
+
+    def _last_bytes(self) -> bytes:
+        """The cursor has closed."""
+        self._ending = True
+        return b"0\r\n\r\n" if self._chunked else b""
+
+    def _on_failure(self, error: Exception) -> None:
+        if not isinstance(error, OSError | CannotResume):
+            logger.error("A stream of turn %s failed.", self.log.turn_id, exc_info=error)
+        self._ending, self._unsent = True, b""

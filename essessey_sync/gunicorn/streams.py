@@ -13,14 +13,14 @@ from essessey_sync.core.protocols import close_if_closable
 from essessey_sync.errors import TooManyReaders
 from essessey_sync.gunicorn import internals
 from essessey_sync.gunicorn.pump import Pump
+from essessey_sync.gunicorn.reader_socket import ReaderSocket
+from essessey_sync.gunicorn.reader_websocket import ReaderWebSocket
 from essessey_sync.gunicorn.request_threads import RequestThreads
 from essessey_sync.gunicorn.unwrap import innermost, name_of
 from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.settings import Settings
 from essessey_sync.wsgi.answer import error_answer
-from essessey_sync.wsgi.request import Environ
-
-_NO_DESCRIPTOR = "the worker is near its descriptor limit"
+from essessey_sync.wsgi.request import Environ, WebSocket
 
 
 class Streams:
@@ -45,19 +45,20 @@ class Streams:
         pump = self.pump.peek()
         return 0 if pump is None else pump.size
 
-    def has_room(self) -> bool:
-        return self.on_pump + self._threads.streams < len(self._descriptors)
+    def require_room(self, *, limited: bool) -> None:
+        if limited and not self._has_room():
+            raise TooManyReaders("This worker has no descriptors left for another reader.")
 
-    def prepare_swap(self, environ: Environ) -> internals.SocketSwap | None:
-        """Return the means to take the request's socket, if there are descriptors for it."""
-        if self.has_room():
+    def prepare_swap(self, environ: Environ, obstacle: str | None) -> internals.SocketSwap | None:
+        """Return the means to take the request's socket, or else log why there are none."""
+        if obstacle is None and self._has_room():
             try:
                 self.pump.get()
                 return internals.SocketSwap(environ, self._descriptors.start)
             except OSError as error:  # The application may have more than its share.
                 if error.errno not in (errno.EMFILE, errno.ENFILE):
                     raise
-        self.explain(_NO_DESCRIPTOR)
+        self.explain(obstacle or "the worker is near its descriptor limit")
         return None
 
     def keep_thread(self, *, limited: bool) -> None:
@@ -69,6 +70,9 @@ class Streams:
         if cause not in self._explained:
             self._explained.add(cause)
             self._warn("Streams are each holding a thread, because %s.", cause)
+
+    def _has_room(self) -> bool:
+        return self.on_pump + self._threads.streams < len(self._descriptors)
 
 
 class Handover:
@@ -84,8 +88,7 @@ class Handover:
         self._late_wrapper = ""  # What the app returned, if no view had made a stream by then.
 
     def admit(self, environ: Environ, cursor: Cursor | None, *, limited: bool) -> None:
-        if limited and not self._streams.has_room():
-            raise TooManyReaders("This worker has no descriptors left for another reader.")
+        self._streams.require_room(limited=limited)
         self._cursor, self._limited = cursor, limited
         if cursor is None:
             self._keep_thread(environ)
@@ -93,6 +96,17 @@ class Handover:
             cause = f"{self._late_wrapper} calls the view only once the response is being read"
             self._streams.explain(cause)
             self._keep_thread(environ)
+
+    def take(self, environ: Environ, websocket: WebSocket | None, *, limited: bool) -> bool:
+        self._streams.require_room(limited=limited)
+        if websocket is not None:
+            obstacle = internals.socket_obstacle(environ, self._start_response)
+            if (swap := self._streams.prepare_swap(environ, obstacle)) is not None:
+                with closing(swap):
+                    self._streams.pump.get().add(ReaderWebSocket(swap.take(), websocket))
+                return True
+        self._streams.keep_thread(limited=limited)
+        return False
 
     def finish(self, environ: Environ, result: Iterable[bytes]) -> Iterable[bytes]:
         """Take what the app returned, and return what gunicorn is to send."""
@@ -122,15 +136,13 @@ class Handover:
                 f"{name_of(body)} wraps the body, and may change it. If it passes every byte on "
                 "as it is, add that name to the hub's trusted_wrappers"
             )
-        if obstacle is not None:
-            self._streams.explain(obstacle)
-            return False
-        if (swap := self._streams.prepare_swap(environ)) is None:
+        if (swap := self._streams.prepare_swap(environ, obstacle)) is None:
             return False
         with closing(swap):
             chunked = internals.send_stream_headers(self._start_response)
             body.detach()
-            self._streams.pump.get().add(swap.take(), chunked, cursor, log, body.encoding)
+            connection = ReaderSocket(swap.take(), chunked, cursor, log, body.encoding)
+        self._streams.pump.get().add(connection)
         return True
 
     def _keep_thread(self, environ: Environ) -> None:

@@ -1,11 +1,13 @@
 """What we read from a WSGI environ, or from Django's `META` under ASGI."""
 
 from collections.abc import MutableMapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 from urllib.parse import parse_qs
 
 from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.host import Request
+from essessey_sync.ws.protocol import ServerProtocol
+from essessey_sync.wsgi.close_codes import Farewell
 from essessey_sync.wsgi.servers import check_server, has_sibling_workers
 
 Environ = MutableMapping[str, Any]
@@ -14,10 +16,21 @@ WORKER = "essessey.worker"
 _STARTED = "essessey.started"
 
 
+class WebSocket(NamedTuple):
+    """One that needs no thread. With no cursor, its protocol has been told how to close."""
+
+    acceptance: bytes
+    protocol: ServerProtocol
+    cursor: Cursor | None
+    farewell: Farewell
+
+
 class Worker(Protocol):
     """What our gunicorn worker puts in each environ, under `WORKER`."""
 
     def admit(self, environ: Environ, cursor: Cursor | None, *, limited: bool) -> None: ...
+
+    def take(self, environ: Environ, websocket: WebSocket | None, *, limited: bool) -> bool: ...
 
 
 def admit_stream(environ: Environ, cursor: Cursor | None, *, limited: bool) -> None:
@@ -29,6 +42,13 @@ def admit_stream(environ: Environ, cursor: Cursor | None, *, limited: bool) -> N
     worker: Worker | None = environ.get(WORKER)
     if worker is not None and environ["REQUEST_METHOD"] != "HEAD":
         worker.admit(environ, cursor, limited=limited)
+
+
+def hand_over_websocket(environ: Environ, websocket: WebSocket | None, *, limited: bool) -> bool:
+    """Returns False if the caller has to serve it. Raises as `admit_stream` does."""
+    check_server(environ)
+    worker: Worker | None = environ.get(WORKER)
+    return worker is not None and worker.take(environ, websocket, limited=limited)
 
 
 def read_request(environ: Environ) -> Request:

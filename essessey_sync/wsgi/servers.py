@@ -4,10 +4,12 @@ import functools
 import logging
 import os
 import re
+import socket
 import sys
 import threading
 import traceback
 from collections.abc import Mapping
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -21,6 +23,14 @@ def has_sibling_workers(environ: Mapping[str, Any]) -> bool:
     # Django's test client and its ASGI handler always claim several processes, and name no server.
     is_real_server = "SERVER_SOFTWARE" in environ or "uwsgi.version" in environ
     return (is_real_server and bool(environ.get("wsgi.multiprocess"))) or _configured_workers() > 1
+
+
+def request_socket(environ: Mapping[str, Any]) -> socket.socket | None:
+    sock: socket.socket | None = environ.get("gunicorn.socket") or environ.get("werkzeug.socket")
+    if sock is None and str(environ.get("SERVER_SOFTWARE")).startswith("WSGIServer"):
+        with suppress(AttributeError):  # Django's runserver has it only behind the body's reader.
+            sock = environ["wsgi.input"]._read.__self__.raw._sock
+    return sock
 
 
 def check_server(environ: Mapping[str, Any]) -> None:

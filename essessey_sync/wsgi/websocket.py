@@ -1,22 +1,26 @@
-"""A turn or a source served over a WebSocket, on the request's own thread and socket."""
+"""A turn or a source served over a WebSocket: by our gunicorn worker, or else on this thread."""
 
 import logging
-from collections.abc import Iterable, Iterator
-from itertools import islice
+import socket
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from time import monotonic
 
 from essessey_sync.core.event import Event
 from essessey_sync.core.protocols import WaitingSource, close_if_closable
-from essessey_sync.errors import CannotResume, ConfigurationError, EssesseyError, Unavailable
+from essessey_sync.errors import CannotResume, ConfigurationError, TooManyReaders
 from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.host import Request
 from essessey_sync.hub.turn import Turn
 from essessey_sync.hub.watch import Watch
-from essessey_sync.message.joining import is_recovering
+from essessey_sync.message.hidden import Hide, hidden_words
 from essessey_sync.message.publisher import Context
-from essessey_sync.message.wire import TERMINAL
 from essessey_sync.sse.response import HEARTBEAT_SECONDS
-from essessey_sync.ws.envelope import wrap
+from essessey_sync.ws import handshake
+from essessey_sync.ws.frames import text_frames
+from essessey_sync.ws.protocol import Close, Limits, ServerProtocol
 from essessey_sync.ws.server import PeerGone, ServerSocket
+from essessey_sync.wsgi import close_codes
 from essessey_sync.wsgi.answer import Answer, error_body
 from essessey_sync.wsgi.reader import (
     Streamable,
@@ -25,44 +29,50 @@ from essessey_sync.wsgi.reader import (
     open_reader,
     repeats_a_spawn,
 )
-from essessey_sync.wsgi.request import Environ, read_request
-from essessey_sync.wsgi.servers import check_server
+from essessey_sync.wsgi.request import Environ, WebSocket, hand_over_websocket, read_request
+from essessey_sync.wsgi.servers import request_socket
 
 logger = logging.getLogger(__name__)
 
-# A page cannot see the status of a refused handshake, so these say what HTTP would have.
-FINISHED = 1000
-FAILED = 1011
-RECONNECT = 1012
-TRY_LATER = 1013
-GONE = 4410
-
-_BATCH = 256
-_REQUEST_HEADERS = "host", "connection", "upgrade", "sec-websocket-key", "sec-websocket-version"
-_NOT_FOR_A_101 = {"content-type", "content-length", "transfer-encoding", "connection", "upgrade"}
+TIMEOUT = 60.0
+MAX_CLIENT_BYTES = 16_384
 
 
 class Upgrade:
     """A WebSocket that is ready to be accepted. The framework's response runs `serve`."""
 
     def __init__(
-        self, socket: ServerSocket, what: Streamable, request: Request, context: Context
+        self,
+        environ: Environ,
+        what: Streamable,
+        open_source: Callable[[], Iterable[Event] | None],
+        limits: Limits,
     ) -> None:
-        self._socket = socket
-        self._what = what
-        self._request = request
-        self._context = context
+        """Raises `BadHandshake` if the request does not ask for a WebSocket."""
+        self._key = handshake.client_key(environ)
+        self._protocol = ServerProtocol(limits, monotonic())
+        self._socket = ServerSocket(_socket_of(environ), self._protocol)
+        self._environ = environ
+        self._limited = not is_started_by(read_request(environ), what)
+        self._farewell = (
+            close_codes.after_watch if isinstance(what, Watch) else close_codes.after_turn
+        )
+        self._open_source = open_source
+        self._source: object = what  # What this object has to close.
 
     def close(self) -> None:
         """Close a source, served or not. A turn goes on without its reader."""
-        close_if_closable(self._what)
+        close_if_closable(self._source)
 
-    def serve(self, headers: Iterable[tuple[str, str]]) -> Iterator[bytes]:
-        """A WSGI body that yields nothing, and hangs up so that the server writes nothing more."""
-        kept = [(name, value) for name, value in headers if name.lower() not in _NOT_FOR_A_101]
+    def serve(
+        self, headers: Iterable[tuple[str, str]], before_waiting: Callable[[], None] = lambda: None
+    ) -> Iterator[bytes]:
+        """A WSGI body that yields nothing, and hangs up so that the server writes nothing more.
+
+        No wrapper of the body ever sees a frame, so none keeps our worker from taking over.
+        """
         try:
-            self._socket.accept([(name.encode(), value.encode("latin-1")) for name, value in kept])
-            self._socket.close(*self._stream())
+            self._serve(handshake.acceptance(self._key, headers), before_waiting)
         except PeerGone as end:
             logger.debug("A WebSocket's client is gone: %s.", end)
         finally:
@@ -70,48 +80,64 @@ class Upgrade:
             self.close()
         yield from ()
 
-    def _stream(self) -> tuple[int, str]:
-        """Send the events, and return the code and the reason to close with."""
-        source: Iterable[Event] = ()
+    def _serve(self, acceptance: bytes, before_waiting: Callable[[], None]) -> None:
+        source = self._open()
+        offer = None
+        if source is None or isinstance(source, Cursor):
+            offer = WebSocket(acceptance, self._protocol, source, self._farewell)
         try:
-            if repeats_a_spawn(self._request, self._what):
-                raise CannotResume("A spawned turn is not kept.")
-            opened = open_reader(self._request, self._what, self._context)
-            source = () if opened is None else opened
-            is_whole = self._send_all(source) and not isinstance(self._what, Watch)
-            if is_whole or not isinstance(source, Cursor):
-                return FINISHED, ""
-            return RECONNECT, "shutdown"  # The hub let this reader go, or more is to come.
+            if hand_over_websocket(self._environ, offer, limited=self._limited):
+                self._source = None
+                return
+        except TooManyReaders as refusal:
+            self._socket.accept(acceptance + self._protocol.abort(close_codes.after_error(refusal)))
+            return
+        before_waiting()
+        self._socket.accept(acceptance)
+        close = close_codes.FINISHED if source is None else self._stream(source)
+        self.close()
+        self._socket.close(close)
+
+    def _open(self) -> Iterable[Event] | None:
+        """Return the events to send. If there are none, the protocol has been told why."""
+        try:
+            source, close = self._open_source(), close_codes.FINISHED
+        except Exception as error:
+            source, close = None, close_codes.after_error(error)
+        if source is None:
+            self.close()
+            self._protocol.finish(close, monotonic())
+        self._source = source
+        return source
+
+    def _stream(self, source: Iterable[Event]) -> Close:
+        log = source.log if isinstance(source, Cursor) else None
+        try:
+            read = _frame_reader(source)
+            while True:
+                try:
+                    frames = read(self._socket.poll())
+                except TimeoutError:
+                    if isinstance(source, WaitingSource):
+                        continue
+                    raise
+                if frames is None:
+                    break
+                self._socket.send(frames)
         except PeerGone:
             raise
-        except CannotResume as error:
-            return GONE, error.code
-        except Unavailable as error:
-            logger.warning("A WebSocket was turned away: %s", error)
-            return TRY_LATER, error.code
         except Exception as error:
-            logger.exception("A WebSocket's source failed.")
-            return FAILED, error.code if isinstance(error, EssesseyError) else EssesseyError.code
-        finally:
-            close_if_closable(source)
+            return close_codes.after_error(error)
+        if isinstance(source, Cursor):
+            return self._farewell(source, log)
+        return close_codes.FINISHED
 
-    def _send_all(self, source: Iterable[Event]) -> bool:
-        """Returns whether the last event ended the message."""
-        events = iter(source)
-        ended = False
-        while True:
-            wait = self._socket.poll()
-            if isinstance(source, WaitingSource):
-                try:
-                    batch = source.get_batch(wait, _BATCH)
-                except TimeoutError:
-                    continue
-            else:
-                batch = list(islice(events, 1))
-            if not batch:
-                return ended
-            self._socket.send(map(wrap, batch))
-            ended = batch[-1].event in TERMINAL and not is_recovering(batch[-1])
+
+def _frame_reader(source: Iterable[Event]) -> Callable[[float], bytes | None]:
+    if isinstance(source, WaitingSource):
+        return source.encoded(text_frames)
+    frames = map(text_frames(), source)
+    return lambda timeout: next(frames, None)
 
 
 def websocket_answer(
@@ -119,6 +145,7 @@ def websocket_answer(
     what: Streamable,
     *,
     context: Context,
+    hide: Hide | None,
     origins: Iterable[str],
     timeout: float,
     max_client_bytes: int,
@@ -130,20 +157,27 @@ def websocket_answer(
     heartbeat = (
         what.runtime.settings.heartbeat if isinstance(what, Turn | Watch) else HEARTBEAT_SECONDS
     )
-    request, socket = read_request(environ), None
+    request, upgrade = read_request(environ), None
     try:
+        hidden = None if hide is None else hidden_words(hide)
         if not _is_allowed(environ, [origins] if isinstance(origins, str) else origins):
             return _refusal(403, "foreign_origin", "This Origin is not among the allowed origins.")
-        socket = _server_socket(environ, heartbeat, timeout, max_client_bytes)
-    except ConfigurationError:
-        raise
-    except ValueError as error:
+        open_source = partial(_open_source, request, what, context, hidden)
+        upgrade = Upgrade(environ, what, open_source, Limits(heartbeat, timeout, max_client_bytes))
+    except handshake.BadHandshake as error:
         return _refusal(400, "bad_handshake", f"This is not a WebSocket handshake. {error}.")
     finally:
-        if socket is None:
+        if upgrade is None:
             _abandon(request, what)
-    check_server(environ)
-    return Upgrade(socket, what, request, context)
+    return upgrade
+
+
+def _open_source(
+    request: Request, what: Streamable, context: Context, hide: Hide | None
+) -> Iterable[Event] | None:
+    if repeats_a_spawn(request, what):
+        raise CannotResume("A spawned turn is not kept.")
+    return open_reader(request, what, context, hide=hide)
 
 
 def _abandon(request: Request, what: Streamable) -> None:
@@ -167,23 +201,13 @@ def _is_allowed(environ: Environ, origins: Iterable[str]) -> bool:
     return origin in [f"{scheme}://{environ.get('HTTP_HOST', '').lower()}" for scheme in schemes]
 
 
-def _server_socket(
-    environ: Environ, heartbeat: float, timeout: float, max_client_bytes: int
-) -> ServerSocket:
-    if environ.get("REQUEST_METHOD") != "GET" or "HTTP_UPGRADE" not in environ:
-        raise ValueError("Expected a GET with 'Upgrade: websocket'")
-    sock = environ.get("gunicorn.socket") or environ.get("werkzeug.socket")
-    if sock is None:
+def _socket_of(environ: Environ) -> socket.socket:
+    if (sock := request_socket(environ)) is None:
         raise ConfigurationError(
-            "A WebSocket needs the request's socket, which only gunicorn and Flask's development "
-            "server give. Run one of them, or use sse_response."
+            "A WebSocket needs the request's socket, which only gunicorn and the development "
+            "servers of Flask and Django give. Run one of them, or use sse_response."
         )
-    headers = [
-        (name.encode(), environ[key].encode("latin-1"))
-        for name in _REQUEST_HEADERS
-        if (key := "HTTP_" + name.upper().replace("-", "_")) in environ
-    ]
-    return ServerSocket(sock, headers, heartbeat, timeout, max_client_bytes)
+    return sock
 
 
 def _refusal(status: int, code: str, message: str) -> Answer:

@@ -1,6 +1,6 @@
 """The routes that every Flask app here has."""
 
-from essessey_sync.flask import sse_response
+from essessey_sync.flask import sse_response, websocket_response
 from tests.apps import scripts
 
 
@@ -8,6 +8,14 @@ def add_follow_stop_and_stats(app, hub):
     @app.get("/turn/<id>")
     def follow(id):
         return sse_response(hub.get(id, owner=1))
+
+    @app.route("/ws/<id>", websocket=True)
+    def follow_over_websocket(id):
+        return websocket_response(hub.find(id, owner=1))
+
+    @app.route("/ws", websocket=True)
+    def watch_over_websocket():
+        return websocket_response(hub.watch(owner=1))
 
     @app.delete("/turn/<id>")
     def stop(id):

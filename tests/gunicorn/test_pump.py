@@ -13,6 +13,7 @@ import pytest
 
 from essessey_sync import Event, sse
 from essessey_sync.gunicorn.pump import Pump
+from essessey_sync.gunicorn.reader_socket import ReaderSocket
 from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.settings import Settings
 from essessey_sync.hub.turn_log import TurnLog
@@ -50,7 +51,7 @@ def connect(pump, log):
             server.setblocking(False)
             cursor = Cursor(log, position, Settings(**settings), lambda *_: None)
             fd = os.dup(server.fileno()) if shared else server.detach()
-            pump.add(fd, False, cursor, log, encoding)
+            pump.add(ReaderSocket(fd, False, cursor, log, encoding))
             return client
 
         yield make

@@ -7,9 +7,11 @@ import ssl
 import subprocess
 
 import pytest
+from websockets.sync.client import connect
 
 from essessey_sync import reassemble
 from essessey_sync.sse import SSESource
+from essessey_sync.ws import WebSocketSource
 from tests.apps.scripts import counted
 from tests.support.servers import nginx, program
 from tests.support.site import APPS, message, read_until_text, records, request, stats, stream
@@ -181,9 +183,11 @@ def test_tls_at_gunicorn_falls_back(serve, certificate):
         connection = http.client.HTTPSConnection("127.0.0.1", site.port, context=context)
         connection.request("POST", "/turn/a?gate=never")
         held = connection.getresponse()
-        other = http.client.HTTPSConnection("127.0.0.1", site.port, context=context, timeout=30)
-        other.request("DELETE", "/turn/a")  # On the worker's one request thread.
-        assert other.getresponse().status == 204
+        with connect(f"wss://127.0.0.1:{site.port}/ws/a", ssl=context, proxy=None) as websocket:
+            other = http.client.HTTPSConnection("127.0.0.1", site.port, context=context, timeout=30)
+            other.request("DELETE", "/turn/a")  # On the worker's one request thread.
+            assert other.getresponse().status == 204
+            assert reassemble(WebSocketSource(websocket)).status == "cancelled"
         assert reassemble(SSESource(held)).status == "cancelled"
         assert "terminates TLS" in site.log
 

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from essessey_sync import reassemble
+from essessey_sync.ws import WebSocketSource
 from tests.support.servers import Server, free_port, gunicorn, nginx
 from tests.support.site import (
     APPS,
@@ -22,6 +23,7 @@ from tests.support.site import (
     stream,
 )
 from tests.support.waiting import wait_until
+from tests.ws.helpers import close_of, dial
 
 pytestmark = pytest.mark.slow
 
@@ -142,6 +144,18 @@ def test_uwsgi_with_one_thread_is_warned_of_once(tmp_path):
     with launch(f"{UWSGI} --module {APPS['flask']}", app_env(tmp_path)) as site:
         assert [message(site, "POST", "/turn/a").status for _ in range(2)] == ["completed"] * 2
         assert site.log.count("one stream blocks it") == 1
+
+
+@pytest.mark.parametrize("name", ["runserver", "gevent-django"])
+def test_django_serves_a_websocket_on_the_requests_thread(name, tmp_path):
+    with launch(COMMANDS[name], app_env(tmp_path)) as site:
+        stream(site, "POST", "/turn/a?gate=g").close()
+        with dial(site, "/ws/a") as conn:
+            (tmp_path / "g").touch()
+            assert reassemble(WebSocketSource(conn)).text == "0 1 "
+            assert close_of(conn) == (1000, "")
+        assert stats(site)["readers"] == 0
+        assert "Traceback" not in site.log
 
 
 def test_gevent_that_patches_too_late_is_refused_instead_of_hanging(tmp_path):

@@ -93,6 +93,7 @@ def follow_sse(name):
 def follow(name):
     response = websocket_response(
         hub.find(name, owner=1),
+        hide=request.args.getlist("hide") or None,
         origins=["https://listed.example"],
         timeout=request.args.get("timeout", 60, float),
     )

@@ -2,6 +2,8 @@ import sys
 import urllib.request
 from uuid import uuid4
 
+import pytest
+from websockets import ConnectionClosed
 from websockets.sync.client import connect
 
 from tests.support.servers import Server, free_port
@@ -34,3 +36,10 @@ def ws_url(server, path):
 
 def dial(server, path, **options):
     return connect(ws_url(server, path), proxy=None, open_timeout=30, **options)
+
+
+def close_of(conn):
+    with pytest.raises(ConnectionClosed) as closed:
+        while True:
+            conn.recv(30)
+    return closed.value.rcvd.code, closed.value.rcvd.reason

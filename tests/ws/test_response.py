@@ -1,8 +1,6 @@
 import json
 import signal
 import socket
-import subprocess
-import sys
 from contextlib import contextmanager
 from itertools import islice
 from uuid import uuid4
@@ -10,7 +8,7 @@ from uuid import uuid4
 import pytest
 import simple_websocket
 from flask import Flask
-from websockets import ConnectionClosed, InvalidStatus
+from websockets import InvalidStatus
 from wsproto import ConnectionType, WSConnection
 from wsproto.events import CloseConnection, Ping, Request
 
@@ -19,16 +17,18 @@ from essessey_sync.flask import websocket_response
 from essessey_sync.ws import WebSocketSink, WebSocketSource
 from tests.support.servers import OUR_WORKER, chromium, gunicorn
 from tests.support.waiting import wait_until
-from tests.ws.helpers import APP, dial, flask_dev_server, http, start, ws_url
+from tests.ws.helpers import APP, close_of, dial, flask_dev_server, http, start, ws_url
 
 pytestmark = pytest.mark.slow
 FAST_PINGS = {"HEARTBEAT": "0.05"}
 
 
-@pytest.fixture(scope="module", params=["gthread", "gthread-23", "flask"])
+@pytest.fixture(scope="module", params=["ours", "ours-23", "gthread", "flask"])
 def server(request):
     env = FAST_PINGS | (request.getfixturevalue("gunicorn_23") if "23" in request.param else {})
-    with flask_dev_server(env) if request.param == "flask" else gunicorn(APP, env=env) as running:
+    options = {"worker": OUR_WORKER, "threads": 1} if "ours" in request.param else {}
+    is_flask = request.param == "flask"
+    with flask_dev_server(env) if is_flask else gunicorn(APP, env=env, **options) as running:
         yield running
         wait_until(lambda: readers(running) == 0)
         assert "Traceback" not in running.log
@@ -37,13 +37,6 @@ def server(request):
 
 def readers(server):
     return json.loads(http(server, "/stats"))["readers"]
-
-
-def close_of(conn):
-    with pytest.raises(ConnectionClosed) as closed:
-        while True:
-            conn.recv(30)
-    return closed.value.rcvd.code, closed.value.rcvd.reason
 
 
 @contextmanager
@@ -129,7 +122,7 @@ def test_a_client_that_answers_no_ping_is_dropped(server):
     assert http(server, f"{path}/status") == "streaming"
 
 
-def test_a_client_that_reads_nothing_frees_its_thread(server):
+def test_a_client_that_reads_nothing_is_dropped(server):
     path = start(server, "long")
     wait_until(lambda: http(server, f"{path}/status") == "completed")
     with mute_client(server, f"{path}/ws?timeout=0.1") as (sock, _):
@@ -150,6 +143,22 @@ def test_a_malformed_frame_closes_the_connection(server):
         next(frames)
         sock.sendall(b"\x81\x02hi")  # A client must mask it.
         assert next(frame for frame in frames if isinstance(frame, CloseConnection)).code == 1002
+
+
+def test_a_client_that_closes_first_is_answered_with_its_own_code(server):
+    with dial(server, f"{start(server, 'gated')}/ws") as conn:
+        conn.close(4001)
+        assert conn.close_code == 4001
+
+
+def test_hidden_content_stays_on_the_server(server):
+    path = start(server, "rich_turn")
+    with dial(server, f"{path}/ws") as whole, dial(server, f"{path}/ws?hide=thinking") as hidden:
+        assert "Need the" in "".join(whole)
+        frames = list(hidden)
+        assert hidden.close_code == 1000
+    assert "Need the" not in "".join(frames)
+    assert "Checking" in "".join(frames)
 
 
 def test_our_own_origin_and_a_listed_one_are_let_in(server):
@@ -225,6 +234,7 @@ READ_AND_RESUME = """async ([url, go]) => {
 }"""
 
 
+@pytest.mark.parametrize("server", ["ours", "flask"], indirect=True)
 def test_chromium_reads_and_resumes_a_turn(server):
     path = start(server, "gated")
     with chromium() as browser:
@@ -248,20 +258,10 @@ def test_a_plain_request_is_a_400_that_closes_the_source():
 
 
 def test_a_server_that_gives_no_socket_is_named_as_the_cause():
+    headers = {"Upgrade": "websocket", "Connection": "Upgrade", "Sec-WebSocket-Version": "13"}
+    headers["Sec-WebSocket-Key"] = "A" * 22 + "=="
     with (
-        Flask(__name__).test_request_context(headers={"Upgrade": "websocket"}),
+        Flask(__name__).test_request_context(headers=headers),
         pytest.raises(ConfigurationError, match="gunicorn"),
     ):
         websocket_response(None)
-
-
-def test_flask_alone_needs_no_ws_extra():
-    script = (
-        "import sys; sys.modules['wsproto'] = sys.modules['simple_websocket'] = None\n"
-        "import essessey_sync.ws\n"
-        "from essessey_sync.flask import websocket_response\n"
-        "print('imported'); websocket_response(None)"
-    )
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.stdout == "imported\n"
-    assert "essessey-sync[ws]" in done.stderr
