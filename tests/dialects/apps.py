@@ -8,12 +8,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from essessey_sync import PublicError
-from essessey_sync.dialects import to_ui_message
+from essessey_sync.dialects import DIALECTS, to_ui_message
 from essessey_sync.providers import relay
 from tests.apps.scripts import hub_options, scratch
+from tests.dialects.marked import HIDE, MARKER, secretive
 from tests.message.random_turns import random_turn, retried
 from tests.support.agent import Agent
 from tests.support.corpus import ROOT
+from tests.support.dialects import Transcript
 from tests.support.turns import rich_turn
 from tests.support.waiting import wait_until
 
@@ -148,6 +150,43 @@ def recovering_app():
     @app.get("/api/chat/<id>/stream")
     def resume(id):
         return sse_response(hub.find(id, owner=1, live=True), dialect="ai-sdk")
+
+    app.get("/stats")(hub.stats)
+    return app
+
+
+def hiding_app():
+    """Its turn has much to hide, and then waits until the test lets it go on."""
+    from flask import Flask, request
+
+    from essessey_sync.flask import FlaskHub, sse_response, websocket_response
+
+    def agent(pub, turn):
+        secretive(0)(pub)
+        pub.text("waiting")
+        wait_until(lambda: scratch(pub.stream_id).exists() or pub.cancelled, timeout=100)
+        pub.thinking(MARKER)
+        pub.text("the end")
+
+    app = Flask(__name__)
+    hub = FlaskHub(app, producer=agent, hide=HIDE, **hub_options())
+    DIALECTS["transcript"] = Transcript()
+
+    @app.route("/turn/<id>", methods=["GET", "POST"])
+    def turn(id):
+        found = (
+            hub.get(id, owner=1) if request.method == "GET" else hub.start(stream_id=id, owner=1)
+        )
+        return sse_response(found, dialect=request.args.get("dialect") or None)
+
+    @app.get("/watch/<id>")
+    def watch(id):
+        dialect = request.args.get("dialect") or None
+        return sse_response(hub.watch(owner=1, stream_id=id), dialect=dialect)
+
+    @app.route("/ws/<id>", websocket=True)
+    def websocket(id):
+        return websocket_response(hub.get(id, owner=1))
 
     app.get("/stats")(hub.stats)
     return app
