@@ -21,7 +21,7 @@ class Pacer:
     """On a quiet worker, the thread that makes an event writes it, which wakes no other thread.
 
     An event that comes hard on another is left to the pump, which then finds several ready. From
-    about a thousand events a second, the pump polls the active turns in rounds up to 10 ms apart.
+    about a thousand events a second, the pump polls the active turns in rounds up to 20 ms apart.
     Their producers then only append, and writes made back to back cost half as much as the same
     writes made from cold.
     """
@@ -60,7 +60,8 @@ class Pacer:
         for _ in range(len(self._deferred)):
             self._polled[self._deferred.popleft()] = None
         active = [turn for turn in self._polled if turn.has_undelivered()]
-        wait = pause_after(len(active))
+        # Even one turn gets a pause, or its producer and the pump could take turns at each event.
+        wait = pause_after(len(active)) or (_BURST_SECONDS if active else 0.0)
         self._gathering = wait > 0
         if self._gathering and now < self._polled_until:
             for turn in active:

@@ -77,7 +77,7 @@ def own_headers(lines: bytes) -> Headers | None:
 
 def read(subject: str, data: bytes, headers: Headers | None) -> tuple[Event, int | None]:
     """Return a message's event, and its number if it has one."""
-    name = unquote(subject.rpartition(".")[2])
+    name = _name_in(subject)
     if not headers:
         return Event(name, data), None
     event_id = headers.get(ID_HEADER)
@@ -86,6 +86,11 @@ def read(subject: str, data: bytes, headers: Headers | None) -> tuple[Event, int
         Event(name, data, event_id and unquote(event_id)),
         int(number) if number.isdecimal() and len(number) < 20 else None,
     )
+
+
+@lru_cache(maxsize=1024)
+def _name_in(subject: str) -> str:
+    return unquote(subject.rpartition(".")[2])
 
 
 def turn_of(event: Event) -> str:

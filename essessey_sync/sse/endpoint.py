@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from http.client import HTTPResponse
+from http.client import HTTPException, HTTPResponse
 from typing import Any
 from urllib.parse import urljoin
 
@@ -124,10 +124,10 @@ class Endpoint:
         if list(response.headers)[-1].lower() != "content-location":
             self.url = resume_url  # Otherwise it may be cut short, until the body shows it is not.
         try:
-            while chunk := _waiting_chunks(response) or response.read1(_READ_SIZE, True):
+            for chunk in _reads(response):
                 self.url = resume_url
                 yield chunk
-        except (exceptions.HTTPError, OSError) as failure:
+        except (exceptions.HTTPError, HTTPException, OSError) as failure:
             raise Dropped(failure) from failure
 
     def _same_origin(self, reference: str) -> str | None:
@@ -156,23 +156,25 @@ class Endpoint:
         )
 
 
-def _waiting_chunks(response: BaseHTTPResponse) -> bytes:
-    """Take all the whole chunks that have come, where `http.client` would give one for each call.
+def _reads(response: BaseHTTPResponse) -> Iterator[bytes]:
+    """Yield the body as it comes.
 
-    It has read a chunk's data and not the line break after it, and is left in just that state.
+    `http.client` gives one chunk for each call. Then it has yet to read the line break after the
+    data, so all the whole chunks that wait behind it can be taken, up to the last one's break.
     """
     inner: Any = getattr(response, "_fp", None)
-    if (
-        type(inner) is not HTTPResponse
-        or inner.chunk_left != 0
-        or inner.fp is None
-        or response.headers.get("Content-Encoding", "identity") != "identity"
-        or not (raw := inner.fp.peek()).startswith(b"\r\n")
-    ):
-        return b""
-    pieces, stop = whole_chunks(raw, 2)
-    inner.fp.read(stop - 2)
-    return b"".join(pieces)
+    is_encoded = response.headers.get("Content-Encoding", "identity") != "identity"
+    if type(inner) is not HTTPResponse or is_encoded:
+        yield from iter(lambda: response.read1(_READ_SIZE, decode_content=True), b"")
+        return
+    while chunk := inner.read1(_READ_SIZE):
+        yield chunk
+        while inner.chunk_left == 0 and inner.fp and (raw := inner.fp.peek()).startswith(b"\r\n"):
+            pieces, stop = whole_chunks(raw, 2)
+            if not pieces:
+                break
+            inner.fp.read(stop - 2)
+            yield b"".join(pieces)
 
 
 def _start_of_body(response: BaseHTTPResponse) -> bytes | None:

@@ -22,7 +22,7 @@ class Bench:
         self.now, self.wakes = 100.0, []
         self.pacer = Pacer(lambda: self.wakes.append(self.now), lambda: self.now)
 
-    def round(self, deferred=(), active=(), after=0.011):
+    def round(self, deferred=(), active=(), after=0.021):
         self.now += after
         for turn in (*deferred, *active):
             turn.has_news = True
@@ -44,14 +44,18 @@ def test_only_an_event_that_comes_hard_on_a_write_is_deferred(bench):
     assert not bench.pacer.is_busy()
 
 
-def test_one_turn_is_delivered_at_once_with_no_pause(bench):
+def test_one_turn_is_delivered_at_once_and_its_next_events_do_not_wake_the_pump(bench):
     turn = Turn()
-    assert bench.round([turn]) is None
+    assert bench.round([turn]) <= 0.001
+    bench.round([turn], after=0.0001)
     assert (turn.deliveries, len(bench.wakes)) == (["watched"], 1)
+    bench.round()
+    assert bench.round() is None
+    assert turn.deliveries == ["watched", "polled", "watched"]
 
 
-@pytest.mark.parametrize(("count", "pause"), [(2, 0.002), (7, 0.007), (500, 0.010)])
-def test_the_pause_grows_with_the_active_turns_up_to_10_ms(bench, count, pause):
+@pytest.mark.parametrize(("count", "pause"), [(2, 0.002), (7, 0.007), (500, 0.020)])
+def test_the_pause_grows_with_the_active_turns_up_to_20_ms(bench, count, pause):
     turns = [Turn() for _ in range(count)]
     assert bench.round(turns) == pytest.approx(pause)
     bench.wakes.clear()
@@ -65,7 +69,7 @@ def test_polled_turns_are_watched_again_once_the_load_is_gone(bench):
     bench.round(turns)
     bench.round(turns)
     bench.round(active=turns)
-    assert bench.round(active=turns[:1]) is None
+    assert bench.round() is None
     assert turns[1].deliveries == ["watched", "polled", "polled", "watched"]
     assert not bench.pacer.is_busy()
 

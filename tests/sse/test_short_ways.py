@@ -47,7 +47,7 @@ def test_chunks_that_are_taken_together_are_the_same_bytes_in_fewer_reads(monkey
         body = b"".join(chance.choice(forms) % (len(piece), piece) for piece in pieces)
         bodies.append(chance.choice([body + b"0\r\n\r\n", body[: chance.randrange(len(body))]]))
     short = [read_body(body, seed) for seed, body in enumerate(bodies)]
-    monkeypatch.setattr(endpoint, "_waiting_chunks", lambda response: b"")
+    monkeypatch.setattr(endpoint, "HTTPResponse", None)
     general = [read_body(body, seed) for seed, body in enumerate(bodies)]
     assert list(map(b"".join, short)) == list(map(b"".join, general))
     assert sum(map(len, short)) < sum(map(len, general))
