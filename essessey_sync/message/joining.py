@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import suppress
+from itertools import chain
 
 from essessey_sync.core.event import Event
 from essessey_sync.core.jsontext import NOT_JSON, encode
@@ -101,8 +102,19 @@ class Joiner:
 def joined(events: Iterable[Event]) -> Generator[Event, None, None]:
     message = Accumulator(quiet=True)
     joiner = Joiner(message)
+    unread, first_part = iter(events), []
     try:
-        for event in events:
+        for event in unread:  # Until an error there is nothing to join, and most turns have none.
+            if event.event == wire.ERROR:
+                unread = chain([event], unread)
+                break
+            first_part.append(event)
+            yield event
+        else:
+            return
+        for event in first_part:
+            message.feed(event)
+        for event in unread:
             for given in joiner.feed(event):
                 message.feed(given)
                 yield given
