@@ -30,6 +30,11 @@ _CLOCK_SECONDS = 10  # How far the hosts' clocks may differ.
 _resume_time = re.compile(r".*~([0-9]{1,12})").fullmatch
 
 
+def watch_id(at: float) -> str:
+    """Return the id of a reader who has all of every turn that ended before that time."""
+    return f"watch~{int(at)}"
+
+
 class Merger:
     """Copies its turns' events to `log`, on the threads that write them."""
 
@@ -72,7 +77,7 @@ class Merger:
     def ping(self) -> None:
         """Give the reader an id to come back with."""
         with self._lock:
-            self.log.append(Event(wire.PING, wire.payload(wire.PING), f"watch~{self._time()}"))
+            self.log.append(Event(wire.PING, wire.payload(wire.PING), watch_id(self._time())))
 
     def close(self) -> None:
         self.ping()

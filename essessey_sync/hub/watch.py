@@ -1,6 +1,9 @@
 """The handle that `hub.watch` returns."""
 
+import time
+
 from essessey_sync.hub.cursor import Cursor
+from essessey_sync.hub.merging import watch_id
 from essessey_sync.hub.runtime import Runtime
 
 
@@ -18,6 +21,10 @@ class Watch:
         not have had whole comes again from its start.
         """
         return self.runtime.open_watch(*self._keys, after)
+
+    def position(self) -> str:
+        """Return an event id for this moment, so that a reader who comes later misses nothing."""
+        return watch_id(time.time())
 
     @property
     def runtime(self) -> Runtime:

@@ -148,6 +148,13 @@ class TestWatching:
         assert {event.event for event in hub.watch(owner=1).events(last.id)} == {"ping"}
 
     @in_memory
+    def test_a_position_taken_earlier_brings_a_turn_that_has_ended_since(self, hub):
+        position = hub.watch(owner=1).position()
+        turn = done(hub)
+        with hub.watch(owner=1).events(position) as source:
+            assert read_turns(source, 1)[0].keys() == {turn.id}
+
+    @in_memory
     def test_many_watches_share_one_look_at_the_store_and_leave_nothing(self, hub, monkeypatch):
         runtime, looks = hub.runtime(), []
         recent = runtime.store.recent
