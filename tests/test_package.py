@@ -39,6 +39,7 @@ for extra, use in {
     "redis": lambda: essessey_sync.Hub("redis://127.0.0.1"),
     "postgres": lambda: essessey_sync.Hub("postgresql://127.0.0.1"),
     "nats": lambda: nats.connect("nats://127.0.0.1"),
+    "html": dialects.Html,
     "client": lambda: sse.connect("http://127.0.0.1"),
 }.items():
     try:

@@ -3,6 +3,7 @@
 from essessey_sync.dialects.ai_sdk import AiSdk
 from essessey_sync.dialects.base import Dialect, Reading, Translator
 from essessey_sync.dialects.chat_request import ChatRequest, read_chat_request
+from essessey_sync.dialects.html.dialect import Html
 from essessey_sync.dialects.ui_message import to_ui_message
 from essessey_sync.errors import UnsupportedFormat
 from essessey_sync.message.changes import (
@@ -28,6 +29,7 @@ __all__ = [
     "ContentAdded",
     "Dialect",
     "EventPublished",
+    "Html",
     "Reading",
     "Translator",
     "TurnEnded",

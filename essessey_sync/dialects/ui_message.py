@@ -22,11 +22,7 @@ def to_ui_message(parsed: ParsedStream | Json, *, hide: Hide = ()) -> Json:
 
     The application's events come last, since a saved turn does not say where they fell.
     """
-    if isinstance(parsed, dict):
-        parsed = ParsedStream.from_dict(parsed)
-    if not isinstance(parsed, ParsedStream):
-        raise TypeError(f"Expected a ParsedStream or its to_dict(), not {type(parsed).__name__}.")
-    parsed = parsed.redacted(hide)
+    parsed = shown_message(parsed, hide)
     parts: list[Json] = []
     calls: dict[str, Json] = {}
     cited: set[str] = set()
@@ -64,6 +60,14 @@ def to_ui_message(parsed: ParsedStream | Json, *, hide: Hide = ()) -> Json:
     }
 
 
+def shown_message(parsed: ParsedStream | Json, hide: Hide) -> ParsedStream:
+    if isinstance(parsed, dict):
+        parsed = ParsedStream.from_dict(parsed)
+    if not isinstance(parsed, ParsedStream):
+        raise TypeError(f"Expected a ParsedStream or its to_dict(), not {type(parsed).__name__}.")
+    return parsed.redacted(hide)
+
+
 def metadata(message: Accumulator | ParsedStream) -> Json:
     """The client takes any end of the body for success, so only `status` tells the truth."""
     fields: Json = {"status": message.status, "model": message.model}
@@ -89,12 +93,17 @@ def answered_call(block: ContentBlock) -> str:
     return str(block.get("tool_use_id")) if block["type"].endswith("tool_result") else ""
 
 
+def is_failure(result: ContentBlock) -> bool:
+    content = result.get("content")
+    server_error = isinstance(content, dict) and str(content.get("type")).endswith("_error")
+    return bool(result.get("is_error") or server_error)
+
+
 def outcome(result: ContentBlock) -> Json:
     if result.get("denied"):
         return {"state": "output-denied"}
     content = result.get("content")
-    server_error = isinstance(content, dict) and str(content.get("type")).endswith("_error")
-    if result.get("is_error") or server_error:
+    if is_failure(result):
         text = as_text(content)
         return {"state": "output-error", "errorText": text}
     if isinstance(content, str) and content.startswith(("{", "[")):  # Our wire has it as text.

@@ -29,10 +29,10 @@ def install(folder=FOLDER):
 
 
 @contextmanager
-def driver():
+def driver(folder=FOLDER):
     """Yields a function that runs one of driver.js's commands."""
-    command = [program("node"), FOLDER / "driver.js"]
-    install()
+    command = [program("node"), folder / "driver.js"]
+    install(folder)
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
 
         def call(command, **options):

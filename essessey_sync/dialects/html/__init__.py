@@ -1,0 +1,1 @@
+"""A turn as HTML fragments, for a page with htmx and no script of its own."""
