@@ -79,6 +79,14 @@ class Merger:
         with self._lock:
             self.log.append(Event(wire.PING, wire.payload(wire.PING), watch_id(self._time())))
 
+    def catch_up(self, checked_at: float, passed_over: list[TurnRecord]) -> None:
+        """Name the ended turns that a reconnect may repeat, which are no news to this reader."""
+        with self._lock:
+            self.checked_at, self.has_caught_up = checked_at, True
+            at = self._time()
+            ended = [each.id for each in passed_over if each.ended_at >= at - _MAX_BLIND_SECONDS]
+            self.log.append(Event(wire.PING, wire.payload(wire.PING, ended=ended), f"watch~{at}"))
+
     def close(self) -> None:
         self.ping()
         with self._lock:
@@ -134,17 +142,21 @@ class Watches:
             if not self._by_owner:
                 self._looked_at = time.monotonic()
             self._by_owner.setdefault(owner_key, set()).add(merger)
+        passed_over = []
         try:
             merger.ping()
             for record in reversed(self._store.owned(owner_key)):
                 if not record.ending or record.ended_at >= since - _CLOCK_SECONDS * bool(resumed):
                     self._offer(record, [merger])
-                elif record.started_at > began - _MAX_BLIND_SECONDS:  # The store calls it new.
+                    continue
+                if stream_key in (None, record.stream_key):
+                    passed_over.append(record)
+                if record.started_at > began - _MAX_BLIND_SECONDS:  # The store calls it new.
                     merger.pass_over(record.id)
         except BaseException:
             cursor.close()
             raise
-        merger.checked_at, merger.has_caught_up = began, True
+        merger.catch_up(began, passed_over)
         return cursor
 
     def look_for_new_turns(self) -> None:
