@@ -112,7 +112,7 @@ def assert_agree(turn, events):
     for field in (*FIELDS, "events", "error"):
         assert turn[re.sub("_(.)", lambda found: found[1].upper(), field)] == want[field], field
     assert (turn["text"], turn["thinking"]) == (message.text, message.thinking)
-    assert (turn["usage"] and Usage(**turn["usage"])) == message.usage
+    assert (Usage(**turn["usage"] or {}) or None) == message.usage
     assert turn["callStates"] == message.call_states
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.apps.scripts import counted
-from tests.static.pages import ended, follow, run
+from tests.static.pages import ended, follow, run, site
 from tests.support.agent import text_of_rounds
 from tests.support.site import message, request
 
@@ -55,6 +55,26 @@ def test_a_watch_has_each_streams_turns_and_a_reconnect_repeats_nothing(page, se
     endings = [change["streamId"] for change in changes if change["status"] != "streaming"]
     assert [endings.count(each) for each in (live, done, missed)] == [1, 1, 1]
     assert page.evaluate("heard") == [["status", {"step": "searching"}]]
+
+
+def test_a_reconnect_does_not_bring_back_what_ended_before_the_watch_opened(page, server, id):
+    message(server, "POST", f"/turn/{id}?count=1")
+    watch(page, server, id)
+    for count in 2, 3:
+        message(server, "POST", f"/turn/{id}?count={count}")
+        has(page, id, "completed", counted(count))
+        page.evaluate("turn.reconnect()")
+    endings = page.evaluate("changes.filter(({ status }) => status !== 'streaming')")
+    assert [change["text"] for change in endings] == [counted(2), counted(3)]
+
+
+def test_a_turn_whose_worker_dies_goes_on_with_no_failure_shown(page, tmp_path, id):
+    with site(tmp_path, "tests.apps.agent_app:app", lease=2) as server:
+        run(page, server, f"start('/turn/{id}?fail=die&failures=1&word=0.02', {{}}, noting)")
+        turn = ended(page)
+    assert (turn["status"], turn["text"]) == ("completed", text_of_rounds(3))
+    assert turn["part"] > 1
+    assert not any(change["error"] for change in page.evaluate("changes"))
 
 
 def test_closing_a_watch_ends_its_live_turns(page, server, scratch, id):

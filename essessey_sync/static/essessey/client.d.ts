@@ -19,6 +19,7 @@ export interface TurnError {
 interface BlockFields {
   open: boolean;
   damaged?: boolean;
+  hidden?: boolean;
   [field: string]: unknown;
 }
 

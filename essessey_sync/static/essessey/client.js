@@ -100,8 +100,9 @@ const PROTOCOL_NAMES = new Set([
   "message_stop",
   "error",
 ]);
+const NO_USAGE = { input_tokens: 0, output_tokens: 0 };
 const MAX_DEPTH = 64;
-const OVERDUE_MS = 60_000;
+const OVERDUE_MS = 60_000; // How long a watch waits for a turn to be repeated or recovered.
 
 const isCall = (block) => block.type.endsWith("tool_use");
 const contentField = (block) => (isCall(block) ? "arguments" : CONTENT_FIELDS.get(block.type));
@@ -233,6 +234,7 @@ class Reducer {
   message_delta({ delta, usage }) {
     this.state.stopReason = delta.stop_reason ?? this.state.stopReason;
     this.state.stopSequence = delta.stop_sequence ?? this.state.stopSequence;
+    this.state.usage ??= { ...NO_USAGE };
     this.#reviseUsage(usage);
   }
 
@@ -304,8 +306,7 @@ class Reducer {
   #reviseUsage(counts) {
     const given = Object.entries(counts ?? {}).filter(([, count]) => count !== null);
     if (this.state.usage || given.some(([, count]) => count)) {
-      const none = { input_tokens: 0, output_tokens: 0 };
-      this.state.usage = { ...none, ...this.state.usage, ...Object.fromEntries(given) };
+      this.state.usage = { ...NO_USAGE, ...this.state.usage, ...Object.fromEntries(given) };
     }
   }
 }
@@ -329,10 +330,10 @@ class Message {
       this.#isShown = false;
     }
     const published = this.#reducer.feed(event);
-    // While a part repeats the earlier ones, `turn` keeps what it has, so the page never blanks.
     const number = eventNumber(event.id);
     const isRepeat = !this.#isShown && this.turn.messageId && number <= this.#reducer.carriedEvents;
     if (event.name === "ping" && this.#isShown) return false;
+    // While a part repeats the earlier ones, `turn` keeps what it has, so the page never blanks.
     const isWhole = !(number < this.#reducer.carriedEvents);
     if (isWhole) this.#show();
     const { events, onEvent } = this.#options;
@@ -377,6 +378,7 @@ class MixedTurns {
 
   #options;
   #messages = new WeakMap(); // By `turn`.
+  // An epoch is the part of an event's id that names its turn, which is one part of a message.
   #reading = new Map(); // By epoch: the message, its last event's number, and since when it waits.
   #finished = new Set(); // Epochs.
 
@@ -385,16 +387,20 @@ class MixedTurns {
   }
 
   feed(event) {
+    // These ended before the watch opened. A reconnect may repeat them, as if they were news.
+    if (event.name === "ping") event.payload?.ended?.forEach((epoch) => this.#finished.add(epoch));
     const epoch = /^([^.]+)\.[^.]+~\d+$/.exec(event.id)?.[1];
     if (!epoch || this.#finished.has(epoch)) return;
     const part = this.#reading.get(epoch) ?? this.#begin(epoch, event);
-    if (!part) return;
-    const { message } = part;
-    if (part.isLost) return;
+    if (!part || part.isLost) return;
     part.waitsSince = null;
     if (eventNumber(event.id) <= part.had) return;
     part.had = eventNumber(event.id);
-    if (!message.feed(event)) return;
+    if (part.message.feed(event)) this.#report(epoch, part, event);
+  }
+
+  #report(epoch, part, event) {
+    const { message } = part;
     const { turn } = message;
     if (turn.messageId && !this.#messages.has(turn)) this.#add(message);
     if (event.name === "error" && turn.recovering) {
@@ -537,8 +543,8 @@ class Parser {
 const SOON_MS = 100;
 const FIRST_RETRY_MS = 500;
 const LONGEST_RETRY_MS = 15_000;
-const REPLY_MS = 60_000;
-const LASTING_MS = 5000;
+const REPLY_MS = 60_000; // How long a request waits for its response's headers.
+const LASTING_MS = 5000; // A connection that lasts so long has worked, even with no event.
 // Over HTTP/1.1 a browser has six connections to a host for all its tabs. These leave one free.
 const CROWD_LIMITS = {
   visible: { streams: 4, restMs: 1000 },
@@ -607,7 +613,7 @@ class Connection {
     const isJson = !isRaw && body !== undefined;
     const headers = isJson ? { "Content-Type": "application/json" } : {};
     const init = { method, headers, body: isJson ? JSON.stringify(body) : body };
-    const error = { type: "no_reply", message: "The request did not reach the server." };
+    const error = { type: "no_reply", message: "No reply came, and no answer has begun." };
     return new Promise((resolve) => {
       this.#post = { resolve, error, sentAt: Date.now() };
       this.#send(url, init, (response, signal) => this.#takeReply(response, signal));
@@ -756,7 +762,7 @@ class Connection {
   }
 
   #wake = () => {
-    if (this.#request) this.#crowd.enter(); // Its tab now counts among the others.
+    if (this.#request) this.#crowd.enter(); // Its tab may have been shown or hidden.
     else if (this.#isResting && !globalThis.document?.hidden) this.restart();
   };
 
