@@ -47,7 +47,8 @@ def next_round(messages: list[Json]) -> Iterator[Json]:
     yield from words("content", " ".join(map(sentence, made, results)))
     if "umbrella" in question and made[0]["name"] == "weather":
         yield from words("content", " I can order an umbrella, if you approve.")
-        yield from calls("order_umbrella", cities[:1])
+        rainy = [city for city in cities if city in SAMPLES and SAMPLES[city][1] == "raining"]
+        yield from calls("order_umbrella", (rainy or cities)[:1])
     else:
         yield from words("content", f"\n\n{INVITATION}")
 

@@ -278,7 +278,7 @@ def copy_database(source, target):
 
 def test_an_answer_outlives_its_worker_and_an_old_snapshot_cannot_spoil_it(page, host, tmp_path):
     turns, snapshot = tmp_path / "turns.db", tmp_path / "snapshot.db"
-    with demo(tmp_path, **on_host(host), FLASK_ESSESSEY_LEASE="3") as server:
+    with demo(tmp_path, **on_host(host), FLASK_ESSESSEY_LEASE="4") as server:
         page.goto(server.url)
         page.evaluate(NOTE_FAILURES)
         ask(page, "Tokyo?")

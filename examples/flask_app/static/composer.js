@@ -1,4 +1,5 @@
 // The question box. Text leaves it only once the server has that question.
+import { direction } from "./exchange.js";
 
 export class Composer {
   #box;
@@ -23,7 +24,10 @@ export class Composer {
       event.preventDefault();
       form.requestSubmit();
     };
-    this.#box.oninput = () => this.recheck();
+    this.#box.oninput = () => {
+      this.#box.dir = direction(this.#box.value);
+      this.recheck();
+    };
   }
 
   /** Forget why the last attempt failed, as the cause may have passed. */

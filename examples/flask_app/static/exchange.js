@@ -84,7 +84,7 @@ export class ExchangeView {
 }
 
 /** By most words. The browser's own guess is wrong for a sentence that begins with a Latin name. */
-function direction(text) {
+export function direction(text) {
   const words = text.match(/\p{L}[\p{L}\p{M}]*/gu) ?? [];
   const lead = words.reduce((sum, word) => sum + (RIGHT_TO_LEFT.test(word) ? 1 : -1), 0);
   return lead === 0 ? "auto" : lead > 0 ? "rtl" : "ltr";
