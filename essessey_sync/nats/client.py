@@ -30,6 +30,7 @@ _DEFAULTS: dict[str, Any] = {
     "ping_interval": 15,
 }
 _TAKEN = {"self", "servers", "error_cb", "disconnected_cb", "reconnected_cb", "closed_cb"}
+_OVER_THE_LIMIT = "maximum subscriptions exceeded"
 _TICK_SECONDS = 0.5
 _ROUND_TRIP_SECONDS = 3600  # The caller's own timeout comes first.
 
@@ -59,11 +60,23 @@ def check_options(options: dict[str, Any]) -> None:
 
 
 class _NatsPy(NatsPyClient):
-    """Headers are much of what nats-py spends on a message, so ours go a short way."""
+    """nats-py, with two of its methods replaced."""
+
+    subscribing = 0  # How many subscriptions wait for the server's answer.
+    refusals = 0
 
     @staticmethod
     def _parse_header_lines(raw: bytes) -> Headers:
+        """Headers are much of what nats-py spends on a message, so ours go a short way."""
         return own_headers(raw) or NatsPyClient._parse_header_lines(raw)
+
+    async def _process_err(self, err_msg: str) -> None:
+        """nats-py hangs up over one subscription too many, though the server would go on."""
+        # After a reconnect nobody waits, and nothing tells which readers would hear no more.
+        if self.subscribing and _OVER_THE_LIMIT in err_msg:
+            self.refusals += 1
+        else:
+            await super()._process_err(err_msg)
 
 
 class Client:
@@ -145,11 +158,19 @@ class Client:
             listener.on_message(message.subject, message.data, message.headers)
 
         await self._until(lambda: self.nats.is_connected)
-        # At its limits nats-py drops messages. Nothing piles up there, as listeners never wait.
-        self._listeners[listener] = await self.nats.subscribe(
-            subject, cb=on_message, pending_msgs_limit=0, pending_bytes_limit=0
-        )
-        await self._round_trip()
+        refusals = self.nats.refusals
+        self.nats.subscribing += 1
+        try:
+            # At its limits nats-py drops messages. Nothing piles up there, as listeners never wait.
+            self._listeners[listener] = await self.nats.subscribe(
+                subject, cb=on_message, pending_msgs_limit=0, pending_bytes_limit=0
+            )
+            await self._round_trip()
+        finally:
+            self.nats.subscribing -= 1
+        if self.nats.refusals > refusals:  # The server does not say which, so all that wait fail.
+            await self.unsubscribe(listener)
+            raise TransportError(f"NATS refused the subscription: {_OVER_THE_LIMIT}")
         if listener.ended and self._denies(subject, self.last_error):
             raise TransportError(f"NATS refused the subscription: {self.last_error}")
 

@@ -1,11 +1,13 @@
 """A blocking NATS client."""
 
+import importlib
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from essessey_sync.core.extras import needs_extra
 from essessey_sync.core.process import PerProcess
 from essessey_sync.core.protocols import Closing
 from essessey_sync.errors import ConfigurationError, TransportError
@@ -108,7 +110,11 @@ def connect(
     check_options(options)
     if not (timeout > 0 and max_pending_bytes > 0):
         raise ConfigurationError("timeout and max_pending_bytes must be positive.")
-    return NatsConnection(partial(Link, _urls(url), options, timeout, max_pending_bytes), timeout)
+    urls = _urls(url)
+    if any(one.startswith(("ws://", "wss://")) for one in urls):
+        with needs_extra("nats-ws"):
+            importlib.import_module("aiohttp")  # nats-py would miss it only on its own thread.
+    return NatsConnection(partial(Link, urls, options, timeout, max_pending_bytes), timeout)
 
 
 def _urls(url: str | Sequence[str]) -> list[str]:

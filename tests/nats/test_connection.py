@@ -10,7 +10,7 @@ import pytest
 
 from essessey_sync import ConfigurationError, Event, EventTooLarge, TransportError, reassemble
 from essessey_sync.nats import NatsSink, NatsSource, connect
-from tests.support.servers import nats_server, program
+from tests.support.servers import free_port, nats_server, program
 from tests.support.waiting import in_thread, wait_until
 
 pytestmark = pytest.mark.slow
@@ -243,3 +243,29 @@ def test_tls_options_are_passed_on_and_an_unknown_certificate_is_refused(tmp_pat
 def test_a_wrong_setting_is_refused_at_once(url, options, cause):
     with pytest.raises(ConfigurationError, match=cause):
         connect(url, **options)
+
+
+def test_a_subscription_over_the_servers_limit_fails_alone(tmp_path):
+    config = tmp_path / "nats.conf"
+    config.write_text("max_subscriptions: 2")
+    with nats_server("-c", config) as server, connect(server.url, timeout=20) as conn:
+        first, second = NatsSource(conn, "a"), NatsSource(conn, "b")
+        with pytest.raises(TransportError, match="maximum subscriptions"):
+            NatsSource(conn, "c")
+        second.close()
+        third = NatsSource(conn, "c")
+        conn.publish("a.n", b"1")
+        conn.publish("c.n", b"3")
+        assert payloads(first, 1) + payloads(third, 1) == [b"1", b"3"]
+
+
+def test_it_works_over_websocket_and_names_the_extra_for_that(tmp_path, monkeypatch):
+    config, url = tmp_path / "nats.conf", f"127.0.0.1:{free_port()}"
+    config.write_text(f'websocket {{ listen: "{url}", no_tls: true }}')
+    with nats_server("-c", config), connect(f"ws://{url}", timeout=20) as conn:
+        source = NatsSource(conn, "a")
+        conn.publish("a.n", b"1")
+        assert payloads(source, 1) == [b"1"]
+    monkeypatch.setitem(sys.modules, "aiohttp", None)
+    with pytest.raises(ImportError, match=r"essessey-sync\[nats-ws\]"):
+        connect(f"ws://{url}")
