@@ -57,9 +57,8 @@ class CallbackHandler(BaseCallbackHandler):
         renamed = pauses.renamed_calls(message)
         by_call = {renamed.get(id, id): each for id, each in given.items()}
         questions = (event.data for event in message.events if event.name == _INTERRUPT)
-        return {
-            q["id"]: by_call[q["tool_use_id"]] for q in questions if q["tool_use_id"] in by_call
-        }
+        newest = {each["id"]: each["tool_use_id"] for each in questions}  # A node reuses its id.
+        return {id: by_call[call] for id, call in newest.items() if call in by_call}
 
     # A model streams under `invoke()` only if some handler has these two methods.
 

@@ -53,7 +53,7 @@ class GraphCalls:
         waits = self._pub.has_tool_call(id) and not self._pub.has_tool_result(id)
         taken = given_id in self._claimed
         self._claimed.add(given_id)
-        if taken or not (waits or id in self.earlier_results):
+        if id not in self.earlier_results and (taken or not waits):
             writer = RoundWriter(self._pub, "langchain", is_for_framework=True)
             id = publish_call(writer, given_id, name, arguments)
         return GraphCall(id, given_id, name)

@@ -1,5 +1,7 @@
 """The manual's recipes for agent frameworks, through pauses and recoveries."""
 
+import subprocess
+import sys
 import threading
 from functools import partial
 from types import SimpleNamespace
@@ -163,6 +165,35 @@ def test_answers_outlast_a_recovery_and_keep_their_types(make_hub, stall):
     lose_process_and_recover(page, turn)
     [(approved, denied, given)] = taken
     assert (approved, list(denied), given) == (["a"], ["b"], {"c": "1", "d": [1]})
+
+
+DIES_AFTER_TAKING = """
+import os, sys
+from essessey_sync import Hub
+from essessey_sync.providers import take_answers
+def produce(pub, turn):
+    os._exit(7 if take_answers(pub).approved == ['a'] else 1)
+hub = Hub(sys.argv[1], producer=produce, lease=2)
+hub.get("s", owner=1).proceed(approvals={"a": True}).result(30)
+"""
+
+
+@pytest.mark.parametrize("store_url", ["sqlite:///turns.db"])
+def test_an_approval_is_spent_even_if_the_process_dies_at_once(
+    make_hub, store_url, tmp_path, monkeypatch
+):
+    def pause(pub):
+        pub.tool_call("a", "refund")
+        pub.mark_calls({"a": "approval"})
+
+    monkeypatch.chdir(tmp_path)
+    taken = []
+    hub = make_hub(producer=lambda pub, turn: taken.append(take_answers(pub)), lease=2)
+    make_hub().start(pause, owner=1, stream_id="s").result(30)
+    command, env = [sys.executable, "-c", DIES_AFTER_TAKING, store_url], {"PYTHONPATH": str(ROOT)}
+    assert subprocess.run(command, env=env).returncode == 7
+    hub.wake()
+    assert wait_until(lambda: taken) == [([], {"a": MAY_HAVE_RUN}, {})]
 
 
 def use_pydantic_tool(page, tool):
