@@ -14,6 +14,7 @@ from essessey_sync.wsgi.answer import (
 from essessey_sync.wsgi.request import read_request
 
 with needs_extra("django"):
+    from django.conf import settings
     from django.http import HttpRequest, HttpResponseBase
     from django.urls import get_resolver
     from django.utils.deprecation import MiddlewareMixin
@@ -24,11 +25,10 @@ class HubMiddleware(MiddlewareMixin):
 
     def __init__(self, get_response: Any) -> None:
         super().__init__(get_response)
-        startup.on_worker_start(self._import_views)
+        startup.on_worker_start(self._on_worker_start)
 
-    def _import_views(self) -> object:
-        """Django would import them, and with them the hubs, only at the first request."""
-        return get_resolver().url_patterns
+    def _on_worker_start(self) -> None:
+        import_views()
 
     def process_request(self, request: HttpRequest) -> None:
         current_request.set(read_request(request.META))
@@ -39,5 +39,20 @@ class HubMiddleware(MiddlewareMixin):
 
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponseBase | None:
         if isinstance(error, EssesseyError) and isinstance(error, tuple(ERROR_STATUSES)):
-            return make_response(request, error_answer(request.META, error))
+            return _error_response(request, error)
         return None
+
+
+def add_ninja_handlers(api: Any) -> None:
+    """Have a `NinjaAPI` answer for the hub's errors. Its own catch-all would make each a 500."""
+    for kind in ERROR_STATUSES:
+        api.add_exception_handler(kind, _error_response)
+
+
+def import_views() -> object:
+    """Django would import them, and with them the hubs, only at the first request."""
+    return get_resolver().url_patterns if getattr(settings, "ROOT_URLCONF", None) else None
+
+
+def _error_response(request: HttpRequest, error: EssesseyError) -> HttpResponseBase:
+    return make_response(request, error_answer(request.META, error))

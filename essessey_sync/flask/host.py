@@ -1,10 +1,12 @@
 """What a hub needs from Flask."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from essessey_sync.core.extras import needs_extra
+from essessey_sync.core.pooling import releasing_with
+from essessey_sync.flask.sessions import ReadOnlyWatch
 from essessey_sync.hub.host import Host, Request
 from essessey_sync.wsgi.request import read_request
 
@@ -24,7 +26,7 @@ class FlaskHost(Host):
 
     @contextmanager
     def context(self) -> Iterator[None]:
-        with self._app.app_context():
+        with self._app.app_context(), releasing_with(self._session_releaser()):
             try:
                 yield
             except (RuntimeError, AttributeError) as error:
@@ -35,6 +37,10 @@ class FlaskHost(Host):
 
     def request(self) -> Request | None:
         return read_request(request.environ) if has_request_context() else None
+
+    def _session_releaser(self) -> Callable[[], None] | None:
+        sessions = getattr(self._app.extensions.get("sqlalchemy"), "session", None)
+        return ReadOnlyWatch(sessions()).release if callable(sessions) else None
 
 
 def current_host() -> Host:

@@ -198,12 +198,17 @@ class Hub:
         return runtime
 
 
-def lazy_runtime(store: Store, settings: Settings, host: Host) -> PerProcess[Runtime]:
+def open_store(store: Store) -> TurnStore:
     opened = stores.from_url(store) if isinstance(store, str) else store
     if not isinstance(opened, TurnStore):
         raise ConfigurationError(
             f"A hub's store is a URL or one of essessey_sync.stores, not {type(store).__name__}."
         )
+    return opened
+
+
+def lazy_runtime(store: Store, settings: Settings, host: Host) -> PerProcess[Runtime]:
+    opened = open_store(store)
 
     def call(callback: Callback, record: TurnRecord, log: TurnLog | None) -> None:
         with host.context():
