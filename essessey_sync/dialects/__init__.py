@@ -1,5 +1,7 @@
 """Other clients' protocols, each a translation of the changes to a message."""
 
+from essessey_sync.dialects.ag_ui import AgUi
+from essessey_sync.dialects.ag_ui_request import read_ag_ui_request
 from essessey_sync.dialects.ai_sdk import AiSdk
 from essessey_sync.dialects.base import Dialect, Reading, Translator
 from essessey_sync.dialects.chat_request import ChatRequest, read_chat_request
@@ -20,6 +22,7 @@ from essessey_sync.message.changes import (
 
 __all__ = [
     "DIALECTS",
+    "AgUi",
     "BlockStarted",
     "BlockStopped",
     "BlocksRetracted",
@@ -34,11 +37,13 @@ __all__ = [
     "Translator",
     "TurnEnded",
     "TurnStarted",
+    "read_ag_ui_request",
     "read_chat_request",
     "to_ui_message",
 ]
 
 DIALECTS: dict[str, Dialect] = {
+    "ag-ui": AgUi(),
     "ai-sdk": AiSdk(),
     "ai-sdk-7": AiSdk(is_version_7=True),
 }

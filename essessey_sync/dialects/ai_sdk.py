@@ -41,7 +41,6 @@ _FINISH_REASONS = {
     "max_tokens": "length",
     "refusal": "content-filter",
 }
-_CUT_OFF = "The answer was cut off."
 _RETRACTED = "The call was retracted."
 
 Chunks = Iterator[Json | bytes]
@@ -240,8 +239,7 @@ class _UiChunks(Translator):
         if message.status == "cancelled":
             yield {"type": "abort"}
         else:
-            text = message.error and (message.error.message or message.error.type)
-            yield {"type": "error", "errorText": text or _CUT_OFF}
+            yield {"type": "error", "errorText": ui.failure_text(message)}
 
 
 def _events(chunks: Iterable[Json | bytes]) -> list[Event]:

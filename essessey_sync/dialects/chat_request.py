@@ -15,7 +15,7 @@ from essessey_sync.dialects.ui_message import Json
 from essessey_sync.errors import BadAnswer, PublicError, TurnSuperseded
 from essessey_sync.message.parsed import ParsedStream
 
-Kind = Literal["message", "regeneration", "edit", "answers"]
+Kind = Literal["message", "regeneration", "edit", "answers", "reconnect"]
 
 
 class _Approval(Struct):
@@ -60,8 +60,8 @@ class ChatRequest:
     @property
     def question(self) -> Json:
         """The user's message as a `UIMessage`, with only its text and its files."""
-        if self.kind == "answers":
-            raise BadAnswer("The request has answers to tool calls, and no question.")
+        if self._last.role != "user":
+            raise BadAnswer(f"The request has no question. Its kind is {self.kind!r}.")
         parts = [shown for part in self._last.parts if (shown := _user_part(part))]
         return {"id": self._last.id, "role": "user", "parts": parts}
 

@@ -77,6 +77,11 @@ def metadata(message: Accumulator | ParsedStream) -> Json:
     return fields
 
 
+def failure_text(message: Accumulator | ParsedStream) -> str:
+    text = message.error and (message.error.message or message.error.type)
+    return text or "The answer was cut off."
+
+
 def is_call(block: ContentBlock) -> bool:
     named = isinstance(block.get("id"), str) and isinstance(block.get("name"), str)
     return named and block["type"].endswith("tool_use")

@@ -6,7 +6,7 @@ from pathlib import Path
 from flask import Flask, abort, request, send_from_directory
 
 from essessey_sync import ParsedStream, PublicError
-from essessey_sync.dialects import Html
+from essessey_sync.dialects import AgUi, Html, read_ag_ui_request
 from essessey_sync.flask import FlaskHub, sse_response
 from essessey_sync.providers import relay
 from tests.apps.scripts import record, scratch
@@ -70,7 +70,7 @@ PRODUCERS = {
 
 def produce(pub, turn):
     question = turn.metadata
-    if question.endswith(".sse"):
+    if question.endswith((".sse", ".jsonl")):
         relay(pub, [Path(question).read_bytes()])
     elif question.isdigit():
         random_turn(int(question))(pub)
@@ -148,3 +148,27 @@ def approve(chat):
     turn = hub.get(chat, owner=1)
     turn.proceed(approvals=in_place.read_approvals(request.form, turn.message_id))
     return ("", 204) if "watching" in request.args else connection(f"/turn/{chat}")
+
+
+@app.post("/agent")
+def run():
+    asked = read_ag_ui_request(request.get_data())
+    if asked.kind == "message":
+        question = asked.question["parts"][0]["text"]
+        turn = hub.start(stream_id=asked.chat_id, owner=1, model="m", metadata=question)
+    else:
+        turn = hub.find(asked.chat_id, owner=1)
+        if asked.kind == "answers":
+            turn = turn.proceed(**asked.answers(turn.snapshot()))
+    hide = request.args.getlist("hide")
+    return sse_response(turn, dialect=AgUi(request.get_data()), hide=hide)
+
+
+@app.post("/attach/<chat>")
+def attach(chat):
+    return sse_response(hub.find(chat, owner=1), dialect="ag-ui")
+
+
+@app.get("/message/<chat>")
+def message(chat):
+    return hub.get(chat, owner=1).snapshot().to_dict()

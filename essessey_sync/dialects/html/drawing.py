@@ -20,7 +20,6 @@ _STOP_NOTES = {
     "max_tokens": "The answer reached its length limit.",
     "refusal": "The model declined to answer.",
 }
-_CUT_OFF = "The answer was cut off."
 _EMPTY = "The answer was empty."
 
 
@@ -134,6 +133,6 @@ def _tool_state(result: ContentBlock | None, mark: CallState | None, status: Sta
 
 def _note(message: ParsedStream) -> str:
     if message.status in ("failed", "truncated"):
-        return (message.error and message.error.message) or _CUT_OFF
+        return ui.failure_text(message)
     is_empty = not (message.text.strip() or any(map(ui.is_call, message.blocks)))
     return _STOP_NOTES.get(message.stop_reason or "", _EMPTY if is_empty else "")
