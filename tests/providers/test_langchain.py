@@ -288,3 +288,17 @@ def test_a_cancel_during_a_tool_stops_a_graph_that_handles_tool_errors(run, pub)
     with pytest.raises(TurnCancelled):
         run(agent([asks("stop", "a"), [lambda: asked_again.append(1)]], [stop]))
     assert (pub.snapshot().status, asked_again) == ("cancelled", [])
+
+
+def test_an_async_tool_is_marked_as_running_before_it_starts(pub):
+    @tool
+    async def look() -> str:
+        """Say how the turn has this call."""
+        return pub.call_state("a")
+
+    graph, config = (
+        agent([asks("look", "a"), ["Done."]], [look]),
+        {"callbacks": [CallbackHandler(pub)]},
+    )
+    pub.run_async(graph.ainvoke({"messages": [("user", "Hi")]}, config))
+    assert results(pub.snapshot()) == [("running", False)]
