@@ -16,7 +16,7 @@ from essessey_sync.message.parsed import ParsedStream
 
 logger = logging.getLogger(__name__)
 
-_LEAST_FRAME_BYTES = 64
+_USUAL_FRAME_BYTES = 160
 _NOTHING_READ = -1, (b"", 0)
 _MAX_REMEMBERED_BYTES = 16 * 1024
 
@@ -156,10 +156,9 @@ class Rendering:
         fresh: list[bytes] = []
         with self._lock:
             if not self._failed:
-                events = self._events
+                events = self._events.between(self._frames.length, min(stop, self._events.length))
                 try:
-                    for event in events.between(self._frames.length, min(stop, events.length)):
-                        fresh.append(self._encode(event))
+                    fresh += map(self._encode, events)  # It keeps what came before a failure.
                 except Exception:
                     self._failed = True
                     logger.exception("An event could not be encoded, so its readers stop there.")
@@ -168,20 +167,20 @@ class Rendering:
         return fresh
 
     def read(self, start: int, stop: int, max_bytes: int) -> tuple[bytes, int]:
-        """Return frames from `start` on, up to the one that passes `max_bytes`, and their stop."""
+        """Return frames from `start` on, until one passes `max_bytes` at most, and their stop."""
         last_start, found = self._last_read
         if last_start == start and found[1] == stop:
             return found
         frames = self._frames
         if stop - start > 1:
-            stop = min(stop, start + max_bytes // _LEAST_FRAME_BYTES + 1)
+            stop = min(stop, start + max_bytes // _USUAL_FRAME_BYTES + 1)
         ready = self.encode_until(stop) if frames.length < stop else []
         is_first = len(ready) == stop - start and not self._failed
         if not is_first:
             ready = frames.between(start, min(stop, frames.length))
             if not ready:
                 raise CannotResume("The turn has an event that cannot be encoded.")
-        if len(ready) > 1 and sum(map(len, ready)) > max_bytes:
+        if len(ready) > 1:
             del ready[bisect_left(list(accumulate(map(len, ready))), max_bytes) + 1 :]
         found = b"".join(ready), start + len(ready)
         if not is_first and len(found[0]) <= _MAX_REMEMBERED_BYTES:

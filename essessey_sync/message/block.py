@@ -50,12 +50,15 @@ class Block(Closing):
         if type(chunk) is str and 0 < len(chunk) <= MAX_DELTA_CHARS and not self._half_pair:
             if chunk.isascii():
                 outbox.send(BLOCK_DELTA, encode_plain(chunk).join(template))
-                state.add(chunk)
-                return
-            if not _has_surrogate(chunk):
+                state.parts.append(chunk)
+            elif _has_surrogate(chunk):
+                self.write_unchecked(chunk)
+            else:
                 self._send(chunk)
-                return
-        self.write_unchecked(chunk)
+        else:
+            self.write_unchecked(chunk)
+        if len(state.parts) > state.max_parts:
+            state.join_fragments()
 
     def write_unchecked(self, chunk: str) -> None:
         """Write with the lock held, even if a cancel is waiting for it."""
@@ -100,7 +103,7 @@ class Block(Closing):
 
     def _send(self, text: str) -> None:
         self._outbox.send(BLOCK_DELTA, encode(text).join(self._template or ()))
-        self._state.add(text)
+        self._state.parts.append(text)
 
     def _require_open(self) -> None:
         self._outbox.require_live()

@@ -13,13 +13,13 @@ class BlockState:
     """Collects a block's deltas. The whole is joined only when read, so the cost is linear."""
 
     __slots__ = (
-        "_joined",
         "_lists",
         "_strings",
         "closed",
         "damaged",
         "delta_type",
         "index",
+        "max_parts",
         "parts",
         "round_stop",
         "start",
@@ -37,7 +37,7 @@ class BlockState:
         self.type: str = start["type"]
         self.delta_type = wire.content_delta_type(start)
         self.parts: list[str] = []
-        self._joined = 0  # How many of the first parts are runs of fragments.
+        self.max_parts = _RUN_FRAGMENTS  # Past this, a publisher calls `join_fragments`.
         self.closed = False
         self.damaged = False  # A fragment that may have been this block's was skipped.
         self.starts_round = False
@@ -52,7 +52,7 @@ class BlockState:
         """The text, thinking, argument JSON or result so far."""
         if len(self.parts) > 1:
             self.parts[:] = ["".join(self.parts)]
-            self._joined = 1
+            self.max_parts = _RUN_FRAGMENTS + 1
         return self.parts[0] if self.parts else ""
 
     @property
@@ -67,13 +67,11 @@ class BlockState:
         arguments = self.arguments
         return ToolCall(self.start["id"], self.start["name"], arguments, _parse(arguments))
 
-    def add(self, fragment: str) -> None:
-        """Keep more of the content, in runs: a fragment alone takes ten times its text's size."""
-        parts = self.parts
-        parts.append(fragment)
-        if len(parts) - self._joined > _RUN_FRAGMENTS:
-            parts[self._joined :] = ["".join(parts[self._joined :])]
-            self._joined += 1
+    def join_fragments(self) -> None:
+        """Make one run of the newest parts: a fragment alone takes ten times its text's size."""
+        runs = self.max_parts - _RUN_FRAGMENTS
+        self.parts[runs:] = ["".join(self.parts[runs:])]
+        self.max_parts += 1
 
     def add_detail(self, delta: dict[str, Any]) -> None:
         """Keep a delta that is not the block's content. Unknown text fields add up."""

@@ -15,7 +15,8 @@ from typing import Any
 
 from essessey_sync.sse.chunks import whole_chunks
 
-READ_BYTES = 4096  # Small, since this much of gzip can already stand for 4 MB.
+_READ_BYTES = 16 * 1024  # A whole TLS record, so that none of one waits unseen by a selector.
+_COMPRESSED_READ_BYTES = 4096  # This much can already stand for 4 MB.
 _MAX_READS = 64
 _PACKAGES = ("httpx", "httpx2", "httpcore", "httpcore2", "anthropic")
 _ENCODINGS = ("identity", "gzip", "deflate")  # Others can expand without a useful bound.
@@ -82,13 +83,14 @@ class PlainBody:
         "_h11",
         "_httpx",
         "_parser",
+        "_read_bytes",
         "_request",
         "_socket",
         "_tls",
         "_translating_errors",
         "descriptor",
-        "is_flooded",
         "is_over",
+        "may_hide_more",
         "timeout",
     )
 
@@ -97,7 +99,7 @@ class PlainBody:
         self.timeout: float | None = response.request.extensions.get("timeout", {}).get("read")
         self.is_over = False
         self._failure: Exception | None = None
-        self.is_flooded = False  # The last read was a full one, so more may be waiting.
+        self.may_hide_more = False  # Part of a TLS record may wait, which no selector would show.
         self._request = response.request
         self._httpx = sys.modules[type(response).__module__.partition(".")[0]]
         self._h11 = sys.modules["h11"]
@@ -107,6 +109,7 @@ class PlainBody:
         self._between_chunks = not parser.trailing_data[0]  # And h11 holds no bytes.
         is_encoded = response.headers.get("content-encoding", "identity") != "identity"
         self._decoder = response._get_content_decoder() if is_encoded else None
+        self._read_bytes = _COMPRESSED_READ_BYTES if is_encoded else _READ_BYTES
         self._socket = sock
         self._tls = response.extensions["network_stream"].get_extra_info("ssl_object")
         response.is_stream_consumed = True
@@ -127,10 +130,10 @@ class PlainBody:
             return b"" if self.is_over else None
         if until_dry:
             for _ in range(_MAX_READS):
-                if len(raw) >= READ_BYTES or not (more := self._receive()):
+                if len(raw) >= self._read_bytes or not (more := self._receive()):
                     break
                 raw += more
-        self.is_flooded = len(raw) >= READ_BYTES
+        self.may_hide_more = self._decoder is not None and len(raw) >= self._read_bytes
         pieces, at = whole_chunks(raw) if self._between_chunks else ([], 0)
         if at == len(raw):
             return b"".join(pieces) if self._decoder is None else self._decode(pieces)
@@ -162,7 +165,7 @@ class PlainBody:
         try:
             # The TLS object is quicker than its socket, but would go on with a closed descriptor.
             is_direct = self._tls is not None and _fileno(self._socket) >= 0
-            raw: bytes = self._tls.read(READ_BYTES) if is_direct else self._socket.recv(READ_BYTES)
+            raw: bytes = (self._tls.read if is_direct else self._socket.recv)(self._read_bytes)
         except _NOTHING_YET:
             return b""
         except ssl.SSLEOFError:

@@ -1,7 +1,8 @@
 """The one thread that reads every plain upstream, so that a token wakes no producer.
 
-A producer lends it the body and sleeps. It gets the body back at the end, and for anything that
-would take long: a large frame, or a stream that comes faster than a model writes.
+A producer lends it the body and sleeps. It gets the body back at the end, and for a large frame,
+which would take long. A round reads a bounded amount of each stream, and the rest of a flood waits
+in its socket: waking its producer would only add to the load of a process that has fallen behind.
 """
 
 import logging
@@ -21,7 +22,7 @@ from essessey_sync.providers.plain_body import PlainBody
 
 logger = logging.getLogger(__name__)
 
-_MAX_FRAME_BYTES = 16 * 1024
+_MAX_FRAME_BYTES = 64 * 1024
 _MAX_WAIT_SECONDS = 60.0
 _FAILURE_PAUSE_SECONDS = 0.1
 
@@ -107,17 +108,17 @@ class ReadingThread:
         this_thread.after_round = after_round
         while True:
             try:
-                streams = self._read_round()
+                next_round = self._read_round()
                 while after_round:
                     after_round.popleft()()
-                if pause := pause_after(streams):
+                if (pause := next_round - time.monotonic()) > 0:
                     time.sleep(pause)
             except Exception:
                 logger.exception("The thread that reads upstreams failed, and goes on.")
                 time.sleep(_FAILURE_PAUSE_SECONDS)
 
-    def _read_round(self) -> int:
-        """Wait for bytes, read them, and return from how many streams."""
+    def _read_round(self) -> float:
+        """Wait for bytes, read them, and return when the next round may begin."""
         wait = min(self._next_timeout - time.monotonic(), _MAX_WAIT_SECONDS)
         ready = self._selector.select(wait)
         now, streams = time.monotonic(), 0
@@ -133,7 +134,7 @@ class ReadingThread:
         self._take_requests(now)
         if now >= self._next_timeout:
             self._find_timeouts(now)
-        return streams
+        return now + pause_after(streams)
 
     def _read_one(self, loan: _Loan, until_dry: bool) -> None:
         body, reader = loan.body, loan.reader
@@ -142,7 +143,7 @@ class ReadingThread:
             if data is None:
                 return
             is_large = reader.held_bytes() + len(data) > _MAX_FRAME_BYTES
-            if body.is_over or body.is_flooded or is_large:
+            if body.is_over or body.may_hide_more or is_large:
                 loan.unfed = data
             elif data and reader.feed(data):
                 loan.has_ended = True

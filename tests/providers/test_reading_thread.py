@@ -321,10 +321,31 @@ def test_a_large_frame_is_left_to_its_producer_who_then_lends_the_body_again(hos
     assert SHARED in sink.threads
 
 
-def test_a_flood_is_left_to_its_producer(ask):
-    (response, connection), sink = ask(), Spy()
-    producer = in_thread(relay, publisher(sink), response)
+def test_a_flood_does_not_keep_another_stream_waiting(ask):
+    (flood, flooding), (other, connection) = ask(), ask()
+    pubs, is_over = [publisher(), publisher()], threading.Event()
+    producers = [in_thread(relay, *each) for each in zip(pubs, (flood, other), strict=True)]
+
+    def send_flood():
+        while not is_over.is_set():
+            flooding.sendall(text("a") * 500)
+
+    wait_until(lambda: is_lent(2))
+    sender = in_thread(send_flood)
+    try:
+        wait_until(lambda: pubs[0].snapshot().text)
+        connection.sendall(text("b") + LAST)
+        assert producers[1].result(20).text == "b"
+    finally:
+        is_over.set()
+        pubs[0].cancel()
+    sender.exception(20)
+
+
+def test_a_backlog_of_compressed_bytes_is_read_though_no_more_come(host, ask):
+    host.first, words = head("Content-Encoding: gzip"), random.Random(0).randbytes(8000).hex()
+    response, connection = ask()
+    producer = in_thread(relay, publisher(), response)
     wait_until(is_lent)
-    connection.sendall(text("a") * 60 + LAST)
-    assert producer.result(20).text == "a" * 60
-    assert SHARED not in sink.threads
+    connection.sendall(chunked(zlib.compress(sse(chunk("stop", content=words), DONE), wbits=31)))
+    assert producer.result(20).text == words
