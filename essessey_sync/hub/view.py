@@ -55,6 +55,7 @@ class View:
         "__weakref__",
         "_context",
         "_form",
+        "_is_woken",
         "_last_start",
         "_lock",
         "_progress",
@@ -73,7 +74,9 @@ class View:
         self._form = form
         self._context = context
         self._last_start: tuple[int, Start, int] | None = None  # With its `had` and its `length`.
-        self._service = None if form.is_quick else Service("view", self._render, self._has_news)
+        # A wake-up uses up the watch on the original, so even one with no news needs a step.
+        self._is_woken = False
+        self._service = None if form.is_quick else Service("view", self._render, self._is_due)
         self._lock = threading.Lock()  # Lets one thread at a time change the two below.
         self._translation: AnyTranslation = (
             WatchTranslation(form) if is_watch else self._translation_for(had)
@@ -134,12 +137,17 @@ class View:
             if self._service is None:
                 self._take_news()
             else:
+                self._is_woken = True
                 self._service.ensure_running()
                 self._service.wake()
         except Exception:
             self._give_up()
 
+    def _is_due(self) -> bool:
+        return self._is_woken or self._has_news()
+
     def _render(self) -> float:
+        self._is_woken = False
         try:
             before = self._progress
             if self.catch_up() is not before and self._form.dialect:
