@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+import traceback
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -16,6 +17,7 @@ from essessey_sync.gunicorn.request_threads import RequestThreads
 from essessey_sync.gunicorn.roster import Shift, choose_leavers
 
 with needs_extra("gunicorn"):
+    from gunicorn import util
     from gunicorn.arbiter import Arbiter
     from gunicorn.workers.gthread import ThreadWorker
 
@@ -26,6 +28,8 @@ _ARBITER_PARTS = "manage_workers", "reload", "kill_worker", "WORKERS", "_set_num
 class Base(ThreadWorker):  # type: ignore[misc]
     """The threaded worker, with the few hooks that ours needs. The arbiter makes it, and forks."""
 
+    max_requests: int
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.shift = Shift()
@@ -33,7 +37,7 @@ class Base(ThreadWorker):  # type: ignore[misc]
         self._is_quitting = False
         self._request_limit = sys.maxsize
         if _teach_the_arbiter():  # Then it retires the worker, which serves until that happens.
-            self._request_limit, self.max_requests = getattr(self, "max_requests", 0), sys.maxsize
+            self._request_limit, self.max_requests = self.max_requests, sys.maxsize
 
     def wrap_app(self, app: Any) -> Any:
         raise NotImplementedError
@@ -72,9 +76,10 @@ class Base(ThreadWorker):  # type: ignore[misc]
     def handle_request(self, req: Any, conn: Any) -> Any:
         try:
             return super().handle_request(req, conn)
-        except TimeoutError:
-            if conn.sock.gettimeout() is None:
-                raise
+        except TimeoutError as error:
+            frames = traceback.walk_tb(error.__traceback__)
+            if not any(frame.f_code is util.write.__code__ for frame, _ in frames):
+                raise  # The application's own.
             # The reader has stalled. gunicorn's main loop would wait for it to close its side.
             with suppress(OSError):
                 conn.sock.shutdown(socket.SHUT_RDWR)

@@ -67,10 +67,10 @@ def _workers_in(frame: FrameType) -> int:
     if server not in _SERVERS:
         return 1
     names = frame.f_locals
-    if server == "granian":  # A worker is given only its own number, and the command line.
+    if server == "granian" and "worker_id" in names:  # It has only that and the command line.
         option = _workers_option(" ".join(sys.argv))
         count = option[1] if option else os.environ.get("GRANIAN_WORKERS", "1")
-        return max(int(count) if count.isdecimal() else 1, names.get("worker_id", 1))
+        return max(int(count) if count.isdecimal() else 1, names["worker_id"])
     config = names.get("config") or getattr(names.get("self"), "cfg", None)
     workers = getattr(config, "workers", 1)
     return workers if isinstance(workers, int) and not getattr(config, "should_reload", 0) else 1

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from essessey_sync import reassemble
+from essessey_sync import ConfigurationError, Hub, reassemble
 from tests.apps.scripts import counted
 from tests.support.site import read_until_text, records, request, stats, stream
 from tests.support.waiting import wait_until
@@ -52,6 +52,12 @@ def test_a_spawn_past_the_limit_is_refused_before_its_producer_runs(serve, tmp_p
         for head, source in zip(heads, sources, strict=True):
             assert reassemble([*head, *source]).text == counted(2)
         assert len(records(tmp_path, "started")) == 6
+
+
+@pytest.mark.parametrize("names", [[int], ["Timer"], 5])
+def test_trusted_wrappers_must_be_dotted_names(names):
+    with pytest.raises(ConfigurationError, match="trusted_wrappers"):
+        Hub(trusted_wrappers=names)
 
 
 def test_a_stalled_reader_gives_its_thread_back(serve):
