@@ -377,7 +377,7 @@ class TestThePage:
         page.route("**/history", lambda route: route.fulfill(**error_page))
         page.reload()
         expect(page.get_by_role("alert")).to_have_text(
-            "The server had a problem (502). Trying again…"
+            "The chat could not be loaded. Trying again…"
         )
         page.unroute("**/history")
         shows(page, FIRST)
@@ -418,6 +418,7 @@ class TestThePage:
         box.fill("A draft")
         page.get_by_role("button", name="Atlantis").click()
         model = host.next_call()
+        expect(page.get_by_role("status")).to_have_text("Live")
         expect(page.get_by_role("button", name="Send")).to_be_enabled()
         box.press("Enter")
         expect(problem).to_contain_text("still being written")

@@ -44,9 +44,9 @@ async function loadHistory() {
     showProblem("history", "");
     $("#welcome").hidden = saved.length > 0;
     for (const exchange of saved) addExchange(exchange);
-  } catch (error) {
+  } catch {
     if (load !== loads) return;
-    showProblem("history", `${error.message} Trying again…`);
+    showProblem("history", "The chat could not be loaded. Trying again…");
     setTimeout(() => load === loads && loadHistory(), HISTORY_RETRY_MS);
   }
 }
@@ -106,7 +106,7 @@ function scrollToEnd() {
 function showProblem(subject, text) {
   if ((problems.get(subject) ?? "") === text) return;
   problems.set(subject, text);
-  $("#problem").textContent = [...problems.values()].findLast(Boolean) ?? "";
+  $("#problem").textContent = [...new Set(problems.values())].join(" ").trim();
 }
 
 function forgetFailures() {

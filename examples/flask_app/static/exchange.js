@@ -44,9 +44,9 @@ export class ExchangeView {
       const result = results.get(id);
       if (result) return result.denied ? "denied" : result.is_error ? "failed" : "done";
       if (!waiting.includes(id)) return streaming ? "running" : "no result";
+      if (!streaming && !(mayApprove && status === "completed")) return "not approved";
       if (this.#decisions.has(id)) return this.#decisions.get(id) ? "approved" : "denied";
-      if (streaming) return "waiting";
-      return mayApprove && status === "completed" ? "needs approval" : "not approved";
+      return streaming ? "waiting" : "needs approval";
     };
     const decide = (id, isApproved) => {
       this.#decisions.set(id, isApproved);
