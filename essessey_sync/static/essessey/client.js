@@ -234,6 +234,7 @@ class Reducer {
   message_delta({ delta, usage }) {
     this.state.stopReason = delta.stop_reason ?? this.state.stopReason;
     this.state.stopSequence = delta.stop_sequence ?? this.state.stopSequence;
+    this.state.model = delta.model || this.state.model;
     this.state.usage ??= { ...NO_USAGE };
     this.#reviseUsage(usage);
   }
@@ -247,6 +248,7 @@ class Reducer {
   error(payload) {
     const error = typeof payload?.error === "string" ? { message: payload.error } : payload?.error;
     Object.assign(this.state, { stopReason: null, stopSequence: null });
+    this.state.model = payload?.model || this.state.model;
     this.#reviseUsage(payload?.usage);
     this.end("failed", { type: "error", message: "", ...error });
   }
