@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 from essessey_sync.core.event import Event
@@ -19,6 +20,7 @@ from essessey_sync.hub.follower import Follower
 from essessey_sync.hub.readers import Readers
 from essessey_sync.hub.turn_log import TurnLog
 from essessey_sync.message import wire
+from essessey_sync.message.hiding import Hider
 from essessey_sync.stores.turns import TurnRecord, TurnStore
 
 _LIFETIME_SECONDS = 180.0, 300.0
@@ -35,10 +37,21 @@ def watch_id(at: float) -> str:
     return f"watch~{int(at)}"
 
 
+@dataclass(slots=True)
+class _Member:
+    """A turn that has not ended."""
+
+    started_at: float
+    watcher: Callable[[], None]
+    hider: Hider | None
+    copied: int = 0
+
+
 class Merger:
-    """Copies its turns' events to `log`, on the threads that write them."""
+    """Copies its turns' events to `log` without what is hidden, on the threads that write them."""
 
     __slots__ = (
+        "_hidden",
         "_lock",
         "_members",
         "_seen",
@@ -49,29 +62,30 @@ class Merger:
         "stream_key",
     )
 
-    def __init__(self, stream_key: str | None, since: float) -> None:
+    def __init__(self, stream_key: str | None, since: float, hidden: frozenset[str]) -> None:
+        self._hidden = hidden
         self.stream_key = stream_key
         self.log = TurnLog("watch")
         self.closes_at = time.monotonic() + random.uniform(*_LIFETIME_SECONDS)
         self.checked_at = since  # It has been given every turn that began before then.
         self.has_caught_up = False
         self._lock = threading.Lock()  # Guards the two below, and keeps the log in order.
-        self._seen: set[str] = set()
-        # Of each turn that has not ended: its start, how many events are copied, and its watcher.
-        self._members: dict[TurnLog, tuple[float, int, Callable[[], None]]] = {}
+        self._seen: dict[str, None] = {}  # An empty set would take three times the memory.
+        self._members: dict[TurnLog, _Member] = {}
 
     def has(self, turn_id: str) -> bool:
         return turn_id in self._seen
 
     def pass_over(self, turn_id: str) -> None:
-        self._seen.add(turn_id)
+        self._seen[turn_id] = None
 
     def add(self, record: TurnRecord, log: TurnLog) -> None:
         with self._lock:
             if self.log.ended or record.id in self._seen:
                 return
-            self._seen.add(record.id)
-            self._members[log] = record.started_at, 0, partial(self._copy, log)
+            self._seen[record.id] = None
+            hider = Hider(self._hidden) if self._hidden else None
+            self._members[log] = _Member(record.started_at, partial(self._copy, log), hider)
         self._copy(log)
 
     def ping(self) -> None:
@@ -90,29 +104,29 @@ class Merger:
     def close(self) -> None:
         self.ping()
         with self._lock:
-            for log, (_, _, watcher) in self._members.items():
-                log.unwatch(watcher)
+            for log, member in self._members.items():
+                log.unwatch(member.watcher)
             self._members.clear()
             self.log.extend([], final=True)
 
     def _copy(self, log: TurnLog) -> None:
         with self._lock:
-            if log not in self._members:
+            if (member := self._members.get(log)) is None:
                 return
-            started_at, position, watcher = self._members[log]
-            log.watch(watcher)
-            events, suffix = log.events[position : len(log.events)], f"~{self._time()}"
-            position += len(events)
-            self._members[log] = started_at, position, watcher
-            if position >= log.total:
+            log.watch(member.watcher)
+            events, suffix = log.events[member.copied : len(log.events)], f"~{self._time()}"
+            member.copied += len(events)
+            if member.copied >= log.total:
                 del self._members[log]
-                log.unwatch(watcher)
+                log.unwatch(member.watcher)
+            if member.hider is not None:
+                events = member.hider.feed(events)
             unstored = f"{log.turn_id}.unstored"  # Every event must say whose it is.
             copies = [Event(e.event, e.data, (e.id or unstored) + suffix) for e in events]
             self.log.extend(copies, final=False)
 
     def _time(self) -> int:
-        starts = (started_at for started_at, _, _ in self._members.values())
+        starts = (member.started_at for member in self._members.values())
         return int(min([self.checked_at, *starts]))
 
 
@@ -124,7 +138,7 @@ class Watches:
         self._store = store
         self._follower = follower
         self._lock = threading.Lock()  # Guards `_by_owner`.
-        self._by_owner: dict[str, set[Merger]] = {}
+        self._by_owner: dict[str, list[Merger]] = {}
         # The keeper's own:
         self._looked_at = time.monotonic()
         self._announced: set[str] = set()
@@ -132,16 +146,18 @@ class Watches:
     def __bool__(self) -> bool:
         return bool(self._by_owner)
 
-    def open(self, owner_key: str, stream_key: str | None, after: str | None) -> Cursor:
+    def open(
+        self, owner_key: str, stream_key: str | None, after: str | None, hidden: frozenset[str]
+    ) -> Cursor:
         began = time.time()
         resumed = _resume_time(after or "")
         since = int(resumed[1]) if resumed else began
-        merger = Merger(stream_key, min(since, began))
+        merger = Merger(stream_key, min(since, began), hidden)
         cursor = self._readers.open(merger.log, 0, limited=True)
         with self._lock:  # First, so that a turn which starts now is found one way or the other.
             if not self._by_owner:
                 self._looked_at = time.monotonic()
-            self._by_owner.setdefault(owner_key, set()).add(merger)
+            self._by_owner.setdefault(owner_key, []).append(merger)
         passed_over = []
         try:
             merger.ping()
@@ -192,14 +208,14 @@ class Watches:
     def close(self, is_chosen: Callable[[Merger], bool]) -> list[TurnLog]:
         """Close some watches, and return their logs."""
         with self._lock:
-            chosen = [(o, m) for o, ms in self._by_owner.items() for m in ms if is_chosen(m)]
-            for owner, merger in chosen:
-                self._by_owner[owner].remove(merger)
+            chosen = {m: o for o, ms in self._by_owner.items() for m in ms if is_chosen(m)}
+            for owner in set(chosen.values()):
+                self._by_owner[owner] = [m for m in self._by_owner[owner] if m not in chosen]
                 if not self._by_owner[owner]:
                     del self._by_owner[owner]
-        for _, merger in chosen:
+        for merger in chosen:
             merger.close()
-        return [merger.log for _, merger in chosen]
+        return [merger.log for merger in chosen]
 
     def _offer(self, record: TurnRecord, mergers: list[Merger]) -> None:
         for merger in mergers:

@@ -130,8 +130,10 @@ class Runtime:
         if not will_fork_unannounced():  # Each worker starts its own.
             self._keeper.service.ensure_running()
 
-    def open_watch(self, owner_key: str, stream_key: str | None, after: str | None) -> Cursor:
-        cursor = self.watches.open(owner_key, stream_key, after)
+    def open_watch(
+        self, owner_key: str, stream_key: str | None, after: str | None, hidden: frozenset[str]
+    ) -> Cursor:
+        cursor = self.watches.open(owner_key, stream_key, after, hidden)
         self.ensure_keeper()
         self._keeper.service.wake()
         return cursor

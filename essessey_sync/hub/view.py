@@ -12,6 +12,8 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
+from msgspec import Struct
+
 from essessey_sync.core.event import Event
 from essessey_sync.core.threads import Service
 from essessey_sync.dialects.translation import AnyTranslation, Form, Translation, WatchTranslation
@@ -35,7 +37,7 @@ class Start(NamedTuple):
     position: int
 
 
-class _Progress(NamedTuple):
+class _Progress(Struct, frozen=True):
     """The view's first `length` events stand for `parts`, the last of them up to `taken`."""
 
     parts: tuple[TurnLog, ...]
@@ -128,9 +130,10 @@ class View:
         self._progress.parts[-1].unwatch(self._on_change)
 
     def _has_news(self) -> bool:
-        parts, taken, _, state = self._progress
-        is_due = parts[-1].events.length > taken or parts[-1].ended
-        return is_due and state == "live" and not self.log.ended
+        progress = self._progress
+        source = progress.parts[-1]
+        is_due = source.events.length > progress.taken or source.ended
+        return is_due and progress.state == "live" and not self.log.ended
 
     def _on_change(self) -> None:
         try:
@@ -162,40 +165,40 @@ class View:
 
     def _take_news(self) -> _Progress:
         with self._lock:
-            while True:
-                if self._has_news():
-                    self._translate()
-                progress = self._progress
-                if self.log.ended:
-                    return progress
+            while self._progress.state == "live" and not self.log.ended:
+                source, taken = self._translate()
                 # Only now, so that the writer does not wait for a long past to be translated.
-                progress.parts[-1].watch(self._on_change)
-                if not self._has_news():
-                    return progress
-                if self._service is not None:
+                if taken < source.total:
+                    source.watch(self._on_change)
+                if source.events.length == taken < source.total:
+                    break
+                if self._service is not None and not source.ended:  # It waits for its `interval`.
                     self._on_change()
-                    return progress
+                    break
+            return self._progress
 
-    def _translate(self) -> None:
-        parts, taken, length, _ = self._progress
-        source = parts[-1]
+    def _translate(self) -> tuple[TurnLog, int]:
+        """Returns the log that it has read, and how far."""
+        before = self._progress
+        source, taken, state = before.parts[-1], before.taken, before.state
         events = source.events.between(taken, source.events.length)
         taken += len(events)
-        state: _State = "live"
         if taken >= source.total:
             goes_on = not self._form.resumes and events and is_recovering(events[-1])
             state = "lost" if goes_on else "whole"
-        is_whole = state == "whole"
+        elif not events:
+            return source, taken
         try:
             translated = self._translation.feed(events)
-            if is_whole:
+            if state == "whole":
                 translated = [*translated, *self._translation.finish()]
         except BaseException:
             self.close()  # A translator has state, so it cannot be tried again.
             raise
-        self._progress = _Progress(parts, taken, length + len(translated), state)
-        if translated or is_whole:
-            self.log.extend(translated, final=is_whole)
+        self._progress = _Progress(before.parts, taken, before.length + len(translated), state)
+        if translated or state == "whole":
+            self.log.extend(translated, final=state == "whole")
+        return source, taken
 
     def _past(self, progress: _Progress, had: int) -> list[Event]:
         translation = self._translation_for(had)

@@ -20,13 +20,17 @@ class Watch:
         The source ends after a few minutes. Ask again with the last id, and each turn that you may
         not have had whole comes again from its start.
         """
-        return self.runtime.open_watch(*self._keys, after)
+        return self.open_cursor(after, frozenset())
 
     def position(self) -> str:
         """Return an event id for this moment, so that a reader who comes later misses nothing."""
         return watch_id(time.time())
 
+    # For the package's HTTP layer. Applications have no need of these two.
+
     @property
     def runtime(self) -> Runtime:
-        """For the package's HTTP layer."""
         return self._get_runtime()
+
+    def open_cursor(self, after: str | None, hidden: frozenset[str]) -> Cursor:
+        return self.runtime.open_watch(*self._keys, after, hidden)

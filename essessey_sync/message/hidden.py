@@ -8,6 +8,7 @@
 """
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 from essessey_sync.errors import ConfigurationError
@@ -36,7 +37,13 @@ def hidden_words(hide: Hide) -> frozenset[str]:
                 f"hide takes 'thinking', 'tool_input' and 'tool_result', of which the last two may "
                 f"name a tool, as in 'tool_result:fraud_score'. It got {word!r}."
             )
-    return frozenset(words)
+    return _shared(frozenset(words))
+
+
+@lru_cache(maxsize=256)
+def _shared(words: frozenset[str]) -> frozenset[str]:
+    """Thousands of idle readers then hold one set between them."""
+    return words
 
 
 class BlockFilter:

@@ -60,9 +60,9 @@ def open_reader(
             raise UnsupportedFormat(
                 "A watch needs our wire, or a dialect whose client reconnects by itself."
             )
-        cursor = what.events(request.last_event_id)
+        cursor = what.open_cursor(request.last_event_id, form.hidden)
         cursor.resumable = True
-        return what.runtime.views.of_watch(cursor, form, context)
+        return what.runtime.views.of_watch(cursor, Form(dialect), context)
     if what is None or repeats_a_spawn(request, what):
         close_if_closable(what)
         return None

@@ -5,8 +5,8 @@ import json
 import pytest
 from flask import Flask
 
-from essessey_sync import ConfigurationError, Event, dialects, reassemble, spawn
-from essessey_sync.dialects import DIALECTS, to_ui_message
+from essessey_sync import ConfigurationError, Event, reassemble, spawn
+from essessey_sync.dialects import DIALECTS, Html, to_ui_message
 from essessey_sync.flask import FlaskHub, sse_response
 from essessey_sync.providers import relay
 from essessey_sync.sse import SSESource
@@ -16,9 +16,7 @@ from tests.support.dialects import Transcript, read_until
 from tests.support.turns import published
 
 SEEDS = range(6)
-EVERY_DIALECT = [None, *DIALECTS, Transcript()]
-if hasattr(dialects, "Html"):
-    EVERY_DIALECT.append(dialects.Html())
+EVERY_DIALECT = [None, *DIALECTS, Transcript(), Html()]
 every_dialect = pytest.mark.parametrize("dialect", EVERY_DIALECT, ids=lambda each: str(each)[:12])
 
 
@@ -76,7 +74,7 @@ def test_a_turns_own_cursor_has_the_hubs_hide_wherever_it_begins(app):
         ).replace(": keep-alive\n", "")
 
 
-@pytest.mark.parametrize("dialect", [None, Transcript(), *EVERY_DIALECT[len(DIALECTS) + 2 :]])
+@pytest.mark.parametrize("dialect", [None, Transcript(), Html()])
 def test_a_watch_of_mixed_turns_gives_no_marker(app, dialect):
     hub = FlaskHub(app, hide=HIDE)
     with app.test_request_context():
