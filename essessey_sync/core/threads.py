@@ -1,6 +1,7 @@
 """How the library starts a thread, what the thread takes with it, and how it waits."""
 
 import contextvars
+import logging
 import queue
 import sys
 import threading
@@ -11,7 +12,10 @@ from queue import Empty, SimpleQueue
 
 from essessey_sync.core.process import will_fork_unannounced
 
+logger = logging.getLogger(__name__)
+
 _POLL_SECONDS = 0.02
+_FAILURE_PAUSE_SECONDS = 0.1
 
 # By the start of their names, the variables that hold a request or what belongs to its thread.
 _NEVER_CARRIED = (
@@ -63,8 +67,8 @@ def wait_for(condition: Callable[[], object], deadline: float) -> None:
 class Service:
     """A thread that calls `step` again and again, for as long as `is_needed()`.
 
-    `step` returns how long to wait before the next one, and must not raise. Make the service needed
-    first, and then call `ensure_running`. It does not survive a fork.
+    `step` returns how long to wait before the next one. Make the service needed first,
+    and then call `ensure_running`. It does not survive a fork.
     """
 
     def __init__(self, role: str, step: Callable[[], float], is_needed: Callable[[], bool]) -> None:
@@ -92,7 +96,11 @@ class Service:
 
     def _loop(self) -> None:
         while True:
-            pause = self._step()
+            try:
+                pause = self._step()
+            except Exception:
+                logger.exception("The %s thread failed, and goes on.", self._role)
+                pause = _FAILURE_PAUSE_SECONDS
             with suppress(Empty):
                 self._signals.get(timeout=max(0, pause))
                 while True:

@@ -28,6 +28,9 @@ class DjangoHost(Host):
     def request(self) -> Request | None:
         return current_request.get()
 
+    def is_in_transaction(self) -> bool:
+        return any(db.in_atomic_block for db in connections.all(initialized_only=True))
+
     def after_commit(self, committed: Callable[[], None], rolled_back: Callable[[], None]) -> bool:
         return after_commit(committed, rolled_back)
 

@@ -10,6 +10,7 @@ from essessey_sync.errors import (
     StoreUnavailable,
     TurnInProgress,
     TurnSuperseded,
+    Unavailable,
 )
 from essessey_sync.hub import failures
 from essessey_sync.hub.job import Job
@@ -22,17 +23,22 @@ from essessey_sync.stores.turns import TurnRecord
 
 logger = logging.getLogger(__name__)
 
+_FINAL = "completed", "cancelled"
 _LOST = failures.PRODUCER_LOST.type, failures.SHUTDOWN.type
 
 
 def next_turn(
     runtime: Runtime,
     earlier: TurnRecord,
-    answers: Answers = Answers(),  # noqa: B008
+    answers: Answers | None = None,
     *,
     is_recovery: bool = False,
+    going_back_to: TurnRecord | None = None,
 ) -> NewTurn:
-    """Return the turn that would continue `earlier`, which has ended."""
+    """Return the turn that would follow `earlier`, which has ended, and carry its blocks over.
+
+    With no `answers`, pending calls stay so.
+    """
     record = earlier._replace(
         id=mint_id(),
         started_at=time.time(),
@@ -41,13 +47,16 @@ def next_turn(
         previous=earlier.id,
         recoveries=earlier.recoveries + is_recovery,
         recoverable=False,
+        stopped=False,
         ending="",
         ended_at=0.0,
     )
     ids = Ids(record.id, record.message_id, record.stream_id, record.model, record.part)
-    opening = opening_events(runtime.follower.look_at(earlier).events, ids, answers)
+    opening = opening_events(
+        runtime.follower.look_at(going_back_to or earlier).events, ids, answers
+    )
     limit = runtime.settings.max_turn_bytes
-    if any(answers) and sum(len(event.data) for event in opening) > limit:
+    if answers and any(answers) and sum(len(event.data) for event in opening) > limit:
         raise BadAnswer(f"With these answers the message would be over the limit of {limit} bytes.")
     return NewTurn(record, opening, is_limited=not is_recovery)
 
@@ -66,9 +75,18 @@ def require_newest(runtime: Runtime, record: TurnRecord) -> TurnRecord:
     return newest
 
 
+def restore_pause(runtime: Runtime, paused: TurnRecord, undone: TurnRecord) -> None:
+    """The part that took the answers has failed before it began, so ask for them again."""
+    with suppress(TurnSuperseded, Unavailable):
+        new = next_turn(runtime, undone, going_back_to=paused)._replace(is_limited=False)
+        run = runtime.create_claimed(new, Job(lambda pub: None), limited=False)
+        run.launch()
+        run.wait(runtime.settings.lease)
+
+
 def recover(runtime: Runtime, lost: TurnRecord) -> None:
     """Start the next part with the hub's producer, unless something else has come first."""
-    if not lost.recoverable:  # It was asked to stop as it was being handed over.
+    if lost.stopped:
         _stop_in_the_gap(runtime, lost)
         return
     with suppress(TurnSuperseded):
@@ -81,7 +99,9 @@ def recover(runtime: Runtime, lost: TurnRecord) -> None:
 def cancel(runtime: Runtime, record: TurnRecord) -> None:
     """Stop a turn, and the part that recovers it."""
     while True:
-        if not record.ending:
+        if record.ending and record.ending not in _FINAL:
+            runtime.store.request_cancel(record.id)  # So that no retried task continues it.
+        elif not record.ending:
             runtime.cancel(record.id)
             if runtime.settings.producer is None and not record.recoverable:
                 return
@@ -131,7 +151,7 @@ def claim_for_retry(runtime: Runtime, turn_id: str, job: Job) -> Run | None:
     while last := record and last_part(runtime, record):
         if last.ending:
             error = runtime.follower.look_at(last).snapshot().error
-            if error is None or error.type == failures.ROLLED_BACK.type:
+            if error is None or last.stopped or error.type == failures.ROLLED_BACK.type:
                 break
             is_recovery = error.type in _LOST
             if is_recovery and last.recoveries >= settings.max_recoveries:

@@ -86,11 +86,11 @@ class Follower:
         log = self._logs.get(record.id)
         if log is None:
             log = self.open(record.id)
-        elif log.local and record.ending and not log.ended:  # Its sinks are getting the ending.
-            return self.load(record.id)
         elif not (log.local or log.ended):
             with suppress(StoreUnavailable):
                 self._deliver(self._store.read({record.id: len(log.events)}))
+        if record.ending and not log.ended:  # It lags, and the caller counts on the whole turn.
+            return self.load(record.id)
         with self._lock:
             self._looked_at.pop(record.id, None)
             self._looked_at[record.id] = log, time.monotonic() + _KEPT_SECONDS

@@ -29,6 +29,9 @@ class Host:
         """Return the request that this thread is serving, if any."""
         return None
 
+    def is_in_transaction(self) -> bool:
+        return False
+
     def after_commit(self, committed: Callable[[], None], rolled_back: Callable[[], None]) -> bool:
         """If this thread is in a transaction, call one of the two at its end, and return True."""
         return False

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from essessey_sync.core.threads import Service
+from essessey_sync.errors import StoreUnavailable
 from essessey_sync.hub.debts import Debts
 from essessey_sync.hub.health import Health
 from essessey_sync.hub.settings import Settings
@@ -32,6 +33,7 @@ class _Chore:
     do: Callable[[], bool | None]  # Returns True if there is more to do at once.
     interval: float
     due: float = 0.0
+    is_tidying: bool = False  # Its failure says nothing of whether producers can renew.
 
 
 class Keeper:
@@ -54,16 +56,19 @@ class Keeper:
         self._store = store
         self._settings = settings
         self._health = health
+        self._other_failures = Health(settings.lease)  # Logged as seldom, and reaping goes on.
         self._debts = debts
         self._has_turns = has_turns
         self._is_active = chores.is_active
         self._is_closed = False
         often = min(_OFTEN_SECONDS, settings.sweep_interval)
         self._while_active = [_Chore(chore, often) for chore in chores.while_active]
+        purge_interval = min(max(settings.ttl / 2, _MIN_PURGE_SECONDS), _MAX_PURGE_SECONDS)
         self._always = [
             _Chore(self._sweep, settings.sweep_interval),
-            *(_Chore(chore, 1.0) for chore in (*chores.each_second, store.compact)),
-            _Chore(store.purge, min(max(settings.ttl / 2, _MIN_PURGE_SECONDS), _MAX_PURGE_SECONDS)),
+            *(_Chore(chore, 1.0) for chore in chores.each_second),
+            _Chore(store.compact, 1.0, is_tidying=True),
+            _Chore(store.purge, purge_interval, is_tidying=True),
         ]
 
     def close(self, timeout: float) -> None:
@@ -78,16 +83,19 @@ class Keeper:
         chores = (self._while_active if self._is_active() else []) + self._always
         for chore in chores:
             if time.monotonic() >= chore.due:
-                has_more = self._attempt(chore.do)
+                has_more = self._attempt(chore.do, is_tidying=chore.is_tidying)
                 chore.due = time.monotonic() + (_STEP_SECONDS if has_more else chore.interval)
         self._attempt(self._debts.tend)
         return min(chore.due for chore in chores) - time.monotonic()
 
-    def _attempt(self, chore: Callable[[], bool | None]) -> bool | None:
+    def _attempt(
+        self, chore: Callable[[], bool | None], *, is_tidying: bool = False
+    ) -> bool | None:
         try:
             return chore()
         except Exception as error:
-            self._health.failed(error)
+            is_outage = isinstance(error, StoreUnavailable) and not is_tidying
+            (self._health if is_outage else self._other_failures).failed(error)
             return False
 
     def _sweep(self) -> None:

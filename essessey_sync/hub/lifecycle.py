@@ -19,8 +19,9 @@ Locks are taken in this order, and no user code runs under any of them but the f
 
 1. `SinkFeed`, which keeps the events in order for the user's sinks.
 2. `Run`.
-3. The publisher's.
-4. `TurnLog`, `Runtime`, `Follower` and the services, which take no other lock under theirs.
+3. The publisher's, or the one under which the `Follower` copies a turn.
+4. Those of what is fed from a log: a watch's `Merger`, and then a `View`.
+5. `TurnLog`, `ToolGate`, `Runtime`, `Follower` and the services, which take no other under theirs.
 """
 
 from enum import Enum, auto
@@ -48,7 +49,7 @@ class Input(Enum):
     RELEASED = auto()
     TOLD = auto()
     DEADLINE = auto()  # The state has lasted as long as it may.
-    OUTAGE = auto()  # The store is out for too long, or has lost the turn. It keeps coming.
+    OUTAGE = auto()  # The store is out for too long, or lost the turn. It repeats while so.
     REAPED = auto()  # The store has given the turn another ending, or has erased it.
     EXIT = auto()  # The process can wait no longer.
 

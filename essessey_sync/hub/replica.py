@@ -11,10 +11,19 @@ _BATCH_BYTES = 1024 * 1024  # What a full batch aims at.
 class Replica:
     """Only the `Replicator` changes it. Others may read any attribute."""
 
-    def __init__(self, record: TurnRecord, holder: str, log: TurnLog, claimed_at: float) -> None:
+    def __init__(
+        self,
+        record: TurnRecord,
+        holder: str,
+        log: TurnLog,
+        claimed_at: float,
+        *,
+        awaits_commit: bool,
+    ) -> None:
         self.record = record
         self.holder = holder
         self.log = log
+        self.awaits_commit = awaits_commit  # The store is told only then that it is recoverable.
         # What the turn has asked for:
         self.seal: Seal | None = None
         self.release = False
@@ -46,7 +55,7 @@ class Replica:
         return self.seal is not None and (self.release or not self.is_sealed)
 
     def next_batch(self, *, renew: bool, with_events: bool) -> Batch:
-        # In the reverse of the order in which they are set, so that each implies the next.
+        # Read in the reverse of the order in which they are set, so a release always has its seal.
         release, paid, seal, length = self.release, self.paid, self.seal, self.log.published
         start = self.stored
         count = min(length - start, self._batch_events) if with_events else 0

@@ -48,7 +48,7 @@ class _Entry(NamedTuple):
 
 
 class Replicator:
-    """Any thread may call the public methods, and only the last three wait for the store.
+    """Any thread may call the public methods, and only the last four wait for the store.
 
     The store takes a batch only at its log's end, and otherwise says where that is. So after a
     lost reply, or a restart that lost some writes, we go on from there: no duplicate and no gap.
@@ -118,6 +118,13 @@ class Replicator:
     def drop(self, replica: Replica) -> None:
         if (entry := self._entries.pop(replica, None)) is not None:
             replica.log.unwatch(entry.on_event)
+
+    def allow_recovery(self, replica: Replica) -> None:
+        """The turn's transaction has committed, so another process may go on with it."""
+        if replica.awaits_commit:
+            with suppress(StoreUnavailable):
+                term = self._settings.lease_term
+                self._store.claim(replica.record.id, replica.holder, term, recoverable=True)
 
     def is_erased(self, replica: Replica) -> bool:
         """Ask the store, unless it is out. Its notice of that may still be on its way."""
@@ -239,7 +246,7 @@ class Replicator:
             if refusal == "missing":
                 self._restore(replica)
                 return
-            # A stop can have made the turn unrecoverable, so only the store knows its ending.
+            # Only the store knows whether it has promised a recovery.
             reaped = self._store.lookup(batch.turn_id) if replica.record.recoverable else None
             self.refuse(replica, reaped.ending if reaped else refusal)
             return

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from essessey_sync.errors import StoreUnavailable
@@ -23,7 +23,9 @@ EndUnclaimed = Callable[[str, ErrorInfo, str], object]
 class _Reservation:
     deadline: float  # For a claim.
     renewed_at: float
-    preparers: int = 0
+    preparers: int = 1
+    # Guards `preparers`, and keeps a renewal from overtaking the write of the whole time.
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class _Abandoned(NamedTuple):
@@ -45,7 +47,6 @@ class Reservations:
         self._store = store
         self._settings = settings
         self._end_unclaimed = end_unclaimed
-        self._lock = threading.Lock()  # Guards each reservation's `preparers`.
         self._open: dict[str, _Reservation] = {}
         self._abandoned: deque[_Abandoned] = deque(maxlen=_MAX_ABANDONED)
 
@@ -53,6 +54,7 @@ class Reservations:
         return bool(self._open or self._abandoned)
 
     def add(self, turn_id: str, claim_timeout: float) -> None:
+        """The caller is preparing the turn, until it calls `end_preparing`."""
         now = time.monotonic()
         self._open[turn_id] = _Reservation(now + claim_timeout, now)
 
@@ -61,15 +63,16 @@ class Reservations:
 
     def begin_preparing(self, turn_id: str) -> None:
         if (reservation := self._open.get(turn_id)) is not None:
-            with self._lock:
+            with reservation.lock:
                 reservation.preparers += 1
 
-    def end_preparing(self, turn_id: str) -> None:
+    def end_preparing(self, turn_id: str, *, at_once: bool = True) -> None:
         if (reservation := self._open.get(turn_id)) is not None:
-            with self._lock:
+            with reservation.lock:
                 reservation.preparers -= 1
-            with suppress(StoreUnavailable):  # `tend` tries again.
-                self._tend_one(turn_id, reservation)
+            if at_once:
+                with suppress(StoreUnavailable):  # `tend` tries again.
+                    self._tend_one(turn_id, reservation)
 
     def abandon(self, turn_id: str, error: ErrorInfo, holder: str) -> None:
         """Fail the turn as soon as the store answers, if it has that turn at all."""
@@ -99,17 +102,18 @@ class Reservations:
                 self._abandoned.append(again)
 
     def _tend_one(self, turn_id: str, reservation: _Reservation) -> None:
-        now, term = time.monotonic(), self._settings.lease_term
-        left = reservation.deadline - now
-        if reservation.preparers > 0 and left > term:
-            if now - reservation.renewed_at < term / 4:
-                return
-            if self._store.claim(turn_id, "", term) is not None:
-                reservation.renewed_at = now
-                return
-        elif left > 0:
-            self._store.claim(turn_id, "", left)
-        self.discard(turn_id)
+        with reservation.lock:
+            now, term = time.monotonic(), self._settings.lease_term
+            left = reservation.deadline - now
+            if reservation.preparers > 0 and left > term and turn_id in self._open:
+                if now - reservation.renewed_at < term / 4:
+                    return
+                if self._store.claim(turn_id, "", term) is not None:
+                    reservation.renewed_at = now
+                    return
+            elif left > 0:
+                self._store.claim(turn_id, "", left)
+            self.discard(turn_id)
 
     def _try_to_end(self, turn: _Abandoned) -> _Abandoned | None:
         """Return the turn if it needs a second try: a stalled server may create it only now."""

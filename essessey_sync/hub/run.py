@@ -5,10 +5,11 @@ import logging
 import math
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from essessey_sync.core.event import Event
 from essessey_sync.core.threads import carried_variables, start_thread
@@ -21,6 +22,7 @@ from essessey_sync.hub.lifecycle import TRANSITIONS, Action, Input, State
 from essessey_sync.hub.outlet import Outlet, SinkFeed
 from essessey_sync.hub.replica import Replica
 from essessey_sync.hub.replicator import Replicator
+from essessey_sync.hub.sealing import name_of, seal_for
 from essessey_sync.hub.settings import Settings
 from essessey_sync.hub.tool_gate import ToolGate
 from essessey_sync.hub.tracing import TurnSpan
@@ -29,7 +31,7 @@ from essessey_sync.message.parsed import ErrorInfo
 from essessey_sync.message.publisher import Publisher
 from essessey_sync.message.spawn import call_producer
 from essessey_sync.message.wire import Ending, public_error
-from essessey_sync.stores.turns import Chunk, Duty, Seal, TurnRecord, pack_events
+from essessey_sync.stores.turns import TurnRecord
 
 logger = logging.getLogger(__name__)
 
@@ -63,10 +65,15 @@ class Run:
         self._job = job
         self._services = services
         self._variables = carried_variables()
-        self._contexts = host.context(), host.context()
+        self._producing_context, self._saving_context = host.context(), host.context()
         self._outlet = Outlet(replica.log, settings.max_turn_bytes)
         self._sinks = SinkFeed(replica.log, job.sinks) if job.sinks else None
-        self._gate = ToolGate(replica, services.replicator, record.recoverable or job.is_retried)
+        self._gate = ToolGate(
+            replica,
+            services.replicator,
+            weakref.WeakMethod(self._user_code),
+            has_successor=record.recoverable or job.is_retried,
+        )
         self._pub = Publisher(
             self._outlet,
             stream_id=record.stream_id,
@@ -91,7 +98,8 @@ class Run:
         self._step: Action | None = None  # What the ender does next.
         self._ending = Ending()
         self._failure: Event | None = None  # What readers get in place of the ending.
-        self._callback_error: BaseException | None = None
+        self._has_on_end_returned = False
+        self._callback_errors: list[BaseException] | None = None  # Only for `produce_here`.
         self._in_user_code: list[str] = []
         self.seconds_in_callbacks = 0.0
 
@@ -126,6 +134,10 @@ class Run:
         except Exception as failure:  # It was stopped already, or its size limit is tiny.
             self.stop(public_error(failure))
 
+    def launch(self) -> None:
+        """Start the producer's thread, unless it has started or the turn was stopped."""
+        self._take(Input.LAUNCH)
+
     def stop(self, error: ErrorInfo | None = None, *, hurry: bool = True) -> None:
         """End the turn as cancelled, or with `error`."""
         self._take(Input.STOP, Ending(error=error) if error else Ending("cancelled"))
@@ -157,7 +169,7 @@ class Run:
 
     def abandon(self) -> None:
         """Let the readers go, whatever is left to do."""
-        self._take(Input.EXIT, failures.unstored_event(self.replica.record.id, failures.SHUTDOWN))
+        self._take(Input.EXIT, failure=self._unstored(failures.SHUTDOWN))
 
     def on_stored(self) -> None:
         self._take(Input.STORED)
@@ -166,7 +178,7 @@ class Run:
         self._take(Input.RELEASED)
 
     def on_reaped(self, terminal: Event) -> None:
-        self._take(Input.REAPED, terminal)
+        self._take(Input.REAPED, failure=terminal)
 
     def on_timer(self, now: float) -> None:
         if now < self._deadline and not (self._step or self.replica.outage):
@@ -177,7 +189,7 @@ class Run:
             elif now >= self._deadline:
                 self._pass_deadline()
             elif (outage := self.replica.outage) is not None:
-                self._take(Input.OUTAGE, outage)
+                self._take(Input.OUTAGE, Ending(error=outage), self._unstored(outage))
 
     def wait(self, timeout: float | None = None) -> None:
         """Wait for the end."""
@@ -192,35 +204,45 @@ class Run:
             self._ender = threading.current_thread()
         self._do_steps()
 
-    def start(self) -> None:
-        """Start the producer: in a transaction, at the commit or when the turn is first read."""
+    def start(self, undo: Callable[[], object] | None = None) -> None:
+        """Start the producer: in a transaction, at the commit or when the turn is first read.
+
+        A rollback fails the turn instead, and then calls `undo`.
+        """
         if self._services.settings.eager:
             with suppress(PublicError):  # It is meant for the client, so the test reads it there.
                 self.produce_here()
-        elif not self._services.host.after_commit(self._launch, self._roll_back):
-            self._launch()
+        elif not self._services.host.after_commit(self.launch, partial(self._roll_back, undo)):
+            self.launch()
         with self._changed:
             if self._state is State.CLAIMED:
-                self.replica.log.call_at_first_read(self._launch)
+                self.replica.log.call_at_first_read(self.launch)
 
     def produce_here(self) -> bool:
         """Run the producer on this thread, and raise what it or a callback raised.
 
         Returns False if the turn was stopped before the producer could start.
         """
-        if not self._take(Input.LAUNCH, threading.current_thread):
-            return False
+        with self._changed:
+            if self._state is not State.CLAIMED:
+                return False
+            self._producer, self._callback_errors = threading.current_thread(), []
+            self._take(Input.LAUNCH)
         try:
             self._variables.copy().run(self._produce)
         finally:
             self.wait()  # Another thread may be ending the turn.
-        if self._callback_error is not None:
-            raise self._callback_error
+            # A traceback refers to this run, so a kept error would keep the turn in memory.
+            errors, self._callback_errors = self._callback_errors, None
+        if errors:
+            raise errors.pop(0)
         return True
 
     # The life cycle
 
-    def _take(self, input: Input, value: Any = None) -> bool:
+    def _take(
+        self, input: Input, ending: Ending | None = None, failure: Event | None = None
+    ) -> bool:
         """Change the state as the table says, and return whether the input counted."""
         with self._changed:
             transition = TRANSITIONS[self._state].get(input)
@@ -230,30 +252,29 @@ class Run:
             self.replica.log.call_at_first_read(None)
             if self._state is not State.RUNNING:
                 self._deadline = self._deadline_from_now()
-                self._gate.stop()
+                self._gate.close()
                 if self._sinks is not None:
                     self._sinks.close()
             for action in actions:
-                self._act(action, value)
+                self._act(action, ending, failure)
             self._ensure_ender()
             self._changed.notify_all()
             return True
 
-    def _act(self, action: Action, value: Any) -> None:
+    def _act(self, action: Action, ending: Ending | None, failure: Event | None) -> None:
         match action:
             case Action.START_PRODUCER:
                 self._in_user_code.append("producer")
-                self._producer = value()
+                self._producer = self._producer or self._start_producer_thread()
             case Action.NOTE_ENDING:
-                self._ending = Ending(error=value) if isinstance(value, ErrorInfo) else value
-            case Action.NOTE_FAILURE if isinstance(value, ErrorInfo):
-                self._failure = failures.unstored_event(self.replica.record.id, value)
+                assert ending is not None
+                self._ending = ending
             case Action.NOTE_FAILURE:
-                self._failure = value
+                self._failure = failure
             case Action.NEW_THREAD:
                 self._ender = None
             case Action.WRITE_RELEASE:
-                self._services.replicator.release(self.replica, paid=value is True)
+                self._services.replicator.release(self.replica, paid=self._has_on_end_returned)
             case Action.END_READERS:
                 self._services.on_change(self)  # First, so that a reader can start the next turn.
                 self.replica.log.extend(
@@ -276,20 +297,24 @@ class Run:
                 "Turn %s no longer waits for a callback or a sink, which is slow or blocked.",
                 self.replica.record.id,
             )
-        self._take(Input.DEADLINE, failures.TIMED_OUT)
+        self._take(Input.DEADLINE, Ending(error=failures.TIMED_OUT))
+
+    def _unstored(self, error: ErrorInfo) -> Event:
+        return failures.unstored_event(self.replica.record.id, error)
 
     def _last_events(self) -> list[Event]:
         return [self._failure] if self._failure else self._outlet.withheld or []
 
     # The producer's thread
 
-    def _launch(self) -> None:
-        self._take(Input.LAUNCH, self._start_producer_thread)
-
-    def _roll_back(self) -> None:
+    def _roll_back(self, undo: Callable[[], object] | None) -> None:
         with self._changed:
-            if self._state is State.CLAIMED:  # Otherwise a reader has launched it.
-                self.stop(failures.ROLLED_BACK)
+            if self._state is not State.CLAIMED:  # A reader has launched it.
+                return
+            self.stop(failures.ROLLED_BACK)
+        if undo is not None:
+            self.wait(self._services.settings.lease)
+            undo()
 
     def _start_producer_thread(self) -> threading.Thread | None:
         try:
@@ -310,9 +335,10 @@ class Run:
         pub = self._pub
         try:
             try:
-                with self._contexts[0]:
+                with self._producing_context:
                     if self._sinks is not None:
                         self._sinks.open()
+                    self._services.replicator.allow_recovery(self.replica)
                     pub.raise_if_cancelled()
                     own = partial(self._services.produce, self.replica.record)
                     call_producer(self._job.produce or own, pub)
@@ -320,7 +346,7 @@ class Run:
                 self._leave_user_code("producer")
             pub.finish()
         except TurnCancelled:
-            pub.cancel(self._ending.error)  # The gate may know of a stop before the publisher.
+            pub.cancel(self._ending.error)
         except BaseException as failure:
             pub.fail(failure)
             raise
@@ -328,9 +354,12 @@ class Run:
     def _on_ending(self, ending: Ending) -> None:
         """The publisher calls this on whichever thread ended it, which may serve other turns."""
         me = threading.current_thread()
+        self._gate.stop()  # Only now, or a producer that caught `TurnCancelled` could publish on.
         with self._changed:
             if Input.RETURNED not in TRANSITIONS[self._state]:
                 return
+            # The ender just goes on. The producer's thread takes its place, since an earlier ender
+            # may be stuck in a cancel callback. Any other thread leaves the work to a new one.
             becomes_ender = me is self._producer
             if me is not self._ender:
                 self._ender = me if becomes_ender else None
@@ -350,11 +379,13 @@ class Run:
         try:
             while (step := self._next_step(me)) is not None:
                 _STEPS[step](self)
-        except BaseException:  # On a main thread, a signal's exception can come at any moment.
+        except BaseException as failure:  # On a main thread, a signal can raise at any moment.
             with self._changed:
                 if self._ender is me:
                     self._ender = None
                     if self._state is State.STORING and self.replica.seal is None:
+                        if not self._outlet.withheld:  # The ending may be what cannot be sent.
+                            self._ending = Ending(error=public_error(failure))
                         self._step = Action.WRITE_ENDING
                     self._ensure_ender()
             raise
@@ -374,53 +405,45 @@ class Run:
 
     def _force_cancel(self) -> None:
         self._pub.cancel(self._ending.error, wake=False)
+        self._gate.stop()
         self._take(Input.RETURNED, self._ending)  # The publisher may be blocked in its own ending.
 
     def _call_on_finish(self) -> None:
         ending, on_finish = self._ending, self._job.on_finish
         if on_finish is not None:
             with self._user_code("callback"):
-                ending = self._variables.copy().run(self._save, on_finish, self._contexts[1])
+                ending = self._variables.copy().run(self._save, on_finish)
         self._take(Input.SAVED, ending)
 
-    def _save(self, on_finish: OnFinish, context: AbstractContextManager[object]) -> Ending:
+    def _save(self, on_finish: OnFinish) -> Ending:
         """Return how the turn ends after `on_finish`."""
         ending, replica, services = self._ending, self.replica, self._services
         # A process that was frozen must first learn whether `on_lost` has the turn by now.
         services.replicator.confirm_lease(replica, 0, lambda: self.has_ended)
         try:
             if not (replica.is_refused or services.replicator.is_erased(replica)):
-                with context:
+                with self._saving_context:
                     on_finish(self._pub.preview(ending))
         except BaseException as failure:
             logger.exception("on_finish failed for turn %s.", replica.record.id)
-            self._callback_error = failure
+            self._note_callback_error(failure)
             return Ending(error=public_error(failure))
         return ending
 
     def _write_ending(self) -> None:
-        replica, settings, ending = self.replica, self._services.settings, self._ending
+        replica, settings = self.replica, self._services.settings
         if not self._outlet.withheld:
             self._outlet.withheld = []
-            self._pub.send_ending(ending)
-        events = self._outlet.withheld
-        debts: dict[Duty, float] = {}
-        if settings.on_end is not None:
-            debts["on_end"] = settings.lease_term
-        elif replica.record.has_on_end:  # The hub that created the turn will call it.
-            debts["on_end"] = 0
-        last = Chunk(replica.log.published + len(events), pack_events(events), _name_of(ending))
-        if last.ending == failures.HANDED_OVER:
-            debts["recover"] = 0
-        is_paused = last.ending == "completed" and self._pub.has_pending
-        keep = max(settings.pause_ttl, settings.ttl) if is_paused else settings.ttl
-        seal = Seal(last, max(time.time(), replica.record.started_at), keep, debts)
+            self._pub.send_ending(self._ending)
+        seal = seal_for(
+            replica, settings, self._ending, self._outlet.withheld, self._pub.has_pending
+        )
         self._services.replicator.seal(replica, seal, release=settings.on_end is None)
 
     def _call_on_end(self) -> None:
         replica, debts = self.replica, self._services.debts
         if self._services.settings.on_end is None or replica.seal is None:
-            self._take(Input.REPORTED, False)
+            self._take(Input.REPORTED)
             return
         if not replica.is_sealed:
             logger.warning(
@@ -433,11 +456,16 @@ class Run:
         whole.extend(replica.log.events[: replica.log.published] + self._last_events(), final=True)
         with self._user_code("callback"):
             failure = contextvars.Context().run(debts.pay_now, record, whole)
-        if self._services.settings.eager:
-            self._callback_error = self._callback_error or failure
-        is_paid = failure is None
-        if not (self._take(Input.REPORTED, is_paid) and is_paid):
+        is_paid = self._has_on_end_returned = failure is None
+        if failure is not None and self._services.settings.eager:
+            self._note_callback_error(failure)
+        del failure  # Its traceback refers to this frame.
+        if not (self._take(Input.REPORTED) and is_paid):  # Otherwise the release tells the store.
             debts.report((record.id, "on_end"), is_paid, attempt=0)
+
+    def _note_callback_error(self, error: BaseException) -> None:
+        if (errors := self._callback_errors) is not None:
+            errors.append(error)
 
     def _tell_sinks(self) -> None:
         try:
@@ -455,7 +483,7 @@ class Run:
             self._span.end("failed", self._failure.json()["error"]["type"])
         else:
             error = self._ending.error
-            self._span.end(_name_of(self._ending), error.type if error else None)
+            self._span.end(name_of(self._ending), error.type if error else None)
 
     @contextmanager
     def _user_code(self, kind: str) -> Iterator[None]:
@@ -482,9 +510,3 @@ _STEPS: dict[Action, Callable[[Run], None]] = {
     Action.CALL_ON_END: Run._call_on_end,
     Action.TELL_SINKS: Run._tell_sinks,
 }
-
-
-def _name_of(ending: Ending) -> str:
-    if ending.error is not None:
-        return failures.HANDED_OVER if ending.error.recovering else "failed"
-    return "cancelled" if ending.stop_reason == "cancelled" else "completed"

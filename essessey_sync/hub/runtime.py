@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from essessey_sync.core.event import Event
 from essessey_sync.core.process import will_fork_unannounced
@@ -48,6 +48,8 @@ _NO_JOB = Job(lambda pub: None)
 _LAST_WRITES_SECONDS = 3.0
 _LEAST_SECONDS_A_SAVE = 0.05  # Saves may queue for a few connections, so their times are added up.
 _OUTAGE_SECONDS = 1.0
+
+_From = Literal["now", "the commit"] | None
 
 
 class NewTurn(NamedTuple):
@@ -140,7 +142,8 @@ class Runtime:
 
     def local_record(self, stream_key: str) -> TurnRecord | None:
         """Return the stream's turn if it runs here, without asking the store."""
-        records = (run.replica.record for run in self.runs.copy().values())
+        replicas = (run.replica for run in self.runs.copy().values())
+        records = (replica.record for replica in replicas if not replica.is_refused)
         return next((record for record in records if record.stream_key == stream_key), None)
 
     # Starting
@@ -184,10 +187,10 @@ class Runtime:
             return self._claim(turn_id, mint_id(), job)
 
     def _create_claimed(self, new: NewTurn, job: Job) -> Run:
-        record = new.record._replace(recoverable=self._is_recoverable(new.record, job))
-        holder = mint_id()
+        recoverable, holder = self._may_recover(new.record, job), mint_id()
+        record = new.record._replace(recoverable=recoverable == "now")
         asked_at = self._create(new._replace(record=record), holder, self.settings.lease_term)
-        return self._begin(record, new.opening, holder, asked_at, job)
+        return self._begin(record, new.opening, holder, asked_at, job, recoverable)
 
     def _create(self, new: NewTurn, holder: str, lease: float) -> float:
         """Returns a time at which the lease had not begun yet."""
@@ -195,6 +198,7 @@ class Runtime:
         opening = Chunk(len(new.opening), pack_events(new.opening)) if new.opening else None
         limit = settings.max_turns_per_owner if new.is_limited else None
         patience = time.monotonic() + max(settings.lease, _CANCEL_WAIT_SECONDS)
+        lost_id = None
         try:
             while True:
                 asked_at = time.monotonic()
@@ -207,11 +211,14 @@ class Runtime:
                     raise TooManyOwnerTurns(f"This owner already has {limit} live turns.")
                 if isinstance(obstacle, str):
                     raise TurnSuperseded("The turn is no longer the newest of its stream.")
-                if asked_at > patience or not (new.replaces or obstacle.overdue):
+                # A question that has waited for a lost turn to end also wins over its recovery.
+                replaces = new.replaces or obstacle.previous == lost_id
+                if asked_at > patience or not (replaces or obstacle.overdue):
                     raise TurnInProgress("This stream already has a live turn.")
-                if new.replaces:
+                if replaces:
                     self.cancel(obstacle.id)
                 else:  # Its producer is gone, and it will soon be reaped.
+                    lost_id = obstacle.id
                     time.sleep(settings.sweep_interval / 4)
         except StoreUnavailable as outage:  # Only the reply may have been lost.
             outage.while_starting = True
@@ -220,24 +227,35 @@ class Runtime:
 
     def _claim(self, turn_id: str, holder: str, job: Job) -> Run | None:
         found = self.store.lookup(turn_id) if job.produce is None else None
-        recoverable = found is not None and self._is_recoverable(found, job)
-        asked_at = time.monotonic()
-        record = self.store.claim(
-            turn_id, holder, self.settings.lease_term, recoverable=recoverable
-        )
+        recoverable = found and self._may_recover(found, job)
+        asked_at, term = time.monotonic(), self.settings.lease_term
+        record = self.store.claim(turn_id, holder, term, recoverable=recoverable == "now")
         self.reservations.discard(turn_id)
         if record is None:
             return None
         opening = self.follower.load(turn_id).events if record.previous else ()
-        return self._begin(record, opening, holder, asked_at, job)
+        return self._begin(record, opening, holder, asked_at, job, recoverable)
 
-    def _is_recoverable(self, record: TurnRecord, job: Job) -> bool:
-        return job.produce is None and record.recoveries < self.settings.max_recoveries
+    def _may_recover(self, record: TurnRecord, job: Job) -> _From:
+        """A turn whose transaction never commits must not be recovered."""
+        if job.produce is not None or record.recoveries >= self.settings.max_recoveries:
+            return None
+        return "the commit" if self.host.is_in_transaction() else "now"
 
     def _begin(
-        self, record: TurnRecord, opening: Sequence[Event], holder: str, claimed_at: float, job: Job
+        self,
+        record: TurnRecord,
+        opening: Sequence[Event],
+        holder: str,
+        claimed_at: float,
+        job: Job,
+        recoverable: _From,
     ) -> Run:
-        replica = Replica(record, holder, self.follower.adopt(record.id, opening), claimed_at)
+        record = record._replace(recoverable=recoverable is not None)
+        log = self.follower.adopt(record.id, opening)
+        replica = Replica(
+            record, holder, log, claimed_at, awaits_commit=recoverable == "the commit"
+        )
         run = self.runs[record.id] = Run(replica, job, self._services)
         run.begin()
         return run
@@ -274,8 +292,8 @@ class Runtime:
         if held + overstaying >= limit:
             if overstaying:
                 logger.warning(
-                    "%d ended turns count against max_turns, because their producer, a callback or "
-                    "a sink has not returned.",
+                    "%d ended turns count against max_turns, because a producer, a tool, a "
+                    "callback or a sink has not returned.",
                     overstaying,
                 )
             raise TooManyTurns(f"This process already runs {limit} turns.")
@@ -286,7 +304,7 @@ class Runtime:
         """Stop a turn wherever it runs, and wait briefly for its end."""
         if (run := self.runs.get(turn_id)) is not None:
             run.stop()
-            if run.replica.record.recoverable:  # Or it would be, if this process died just now.
+            if run.replica.record.recoverable:  # So that it stays stopped if this process dies.
                 with suppress(StoreUnavailable):
                     self.store.request_cancel(turn_id)
         if run := run or self._end_unclaimed(turn_id, None, mint_id()):
@@ -298,16 +316,17 @@ class Runtime:
             time.monotonic() + _CANCEL_WAIT_SECONDS,
         )
 
-    def fail_unclaimed(self, turn_id: str, error: ErrorInfo) -> None:
-        """End a turn unless it has been claimed, now or as soon as the store answers."""
+    def fail_unclaimed(self, turn_id: str, error: ErrorInfo) -> bool:
+        """End a turn unless it is claimed: now, which returns True, or once the store answers."""
         holder = mint_id()
         try:
             run = self._end_unclaimed(turn_id, error, holder)
         except StoreUnavailable:
             self.reservations.abandon(turn_id, error, holder)
-            return
+            return False
         if run is not None:
             _wait_for_end(run)
+        return run is not None
 
     def forget_erased(self, turn_ids: Collection[str]) -> None:
         """Stop turns that the store has erased, end their readers and let go of their text."""

@@ -1,18 +1,23 @@
 """How the request and its transaction bear on a turn that is created."""
 
 from collections.abc import Callable
+from functools import partial
 
 from essessey_sync.hub import failures
 from essessey_sync.hub.job import Job
 from essessey_sync.hub.runtime import NewTurn, Runtime
+from essessey_sync.message.parsed import ErrorInfo
 from essessey_sync.message.wire import public_error
 
+Undo = Callable[[], object] | None
+"""Called once the turn has failed at a rollback or in `enqueue`, and so has never begun."""
 
-def start(runtime: Runtime, new: NewTurn, job: Job) -> None:
+
+def start(runtime: Runtime, new: NewTurn, job: Job, undo: Undo = None) -> None:
     """Create the turn, and run its producer here."""
     run = runtime.create_claimed(new, job)
     _note_start(runtime, new)
-    run.start()
+    run.start(undo)
 
 
 def reserve(
@@ -20,6 +25,7 @@ def reserve(
     new: NewTurn,
     enqueue: Callable[[], object] | None,
     claim_timeout: float | None,
+    undo: Undo = None,
 ) -> None:
     """Create the turn, and hand it on: at the commit if there is a transaction."""
     turn_id, reservations = new.record.id, runtime.reservations
@@ -28,22 +34,24 @@ def reserve(
     runtime.reserve(new, claim_timeout or runtime.settings.claim_timeout, in_steps=in_steps)
     _note_start(runtime, new)
 
+    def fail(error: ErrorInfo) -> None:
+        if runtime.fail_unclaimed(turn_id, error) and undo is not None:
+            undo()
+
     def hand_on() -> None:
         try:
             if enqueue is not None:
                 enqueue()
         except BaseException as failure:
-            runtime.fail_unclaimed(turn_id, public_error(failure))
+            fail(public_error(failure))
             raise
         reservations.end_preparing(turn_id)
 
-    def roll_back() -> None:
-        runtime.fail_unclaimed(turn_id, failures.ROLLED_BACK)
-
-    is_deferred = not runtime.settings.eager and runtime.host.after_commit(hand_on, roll_back)
-    if is_deferred or enqueue is not None:
-        reservations.begin_preparing(turn_id)
-        if not is_deferred:
+    roll_back = partial(fail, failures.ROLLED_BACK)
+    if runtime.settings.eager or not runtime.host.after_commit(hand_on, roll_back):
+        if enqueue is None:  # A `with` block may be about to begin.
+            reservations.end_preparing(turn_id, at_once=False)
+        else:
             hand_on()
 
 

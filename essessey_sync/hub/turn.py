@@ -124,10 +124,15 @@ class Turn:
         )
         new = continuing.next_turn(runtime, earlier, answers)
         turn = Turn(runtime, new.record)
+        undo = (
+            partial(continuing.restore_pause, runtime, earlier, new.record)
+            if any(answers)
+            else None
+        )
         if enqueue is None:
-            starting.start(runtime, new, job)
+            starting.start(runtime, new, job, undo)
         else:
-            starting.reserve(runtime, new, partial(enqueue, turn), claim_timeout)
+            starting.reserve(runtime, new, partial(enqueue, turn), claim_timeout, undo)
         return turn
 
     def events(self, after: str | None = None) -> Cursor:

@@ -51,10 +51,12 @@ class Ids(NamedTuple):
     part: int
 
 
-def opening_events(earlier: Sequence[Event], ids: Ids, answers: Answers) -> list[Event]:
-    """`earlier` is a whole turn. Raises `BadAnswer` unless `answers` fit its pending calls."""
+def opening_events(earlier: Sequence[Event], ids: Ids, answers: Answers | None) -> list[Event]:
+    """`earlier` is a whole turn. Raises `BadAnswer` unless any `answers` fit its calls."""
     past = _Past(earlier)
-    _check(past.message, answers)
+    if answers is not None:
+        _check(past.message, answers)
+    answers = answers or Answers()
     carried = [(wire.PING, wire.payload(wire.PING)), *past.payloads()]
     header = {"events": len(carried) + 1, "blocks": len(past.blocks), "round": past.last_round}
     header |= _about_the_pause(past.message, answers)

@@ -61,8 +61,9 @@ class ToolGuard:
     def store_calls(self) -> None:
         """Wait until the turn so far would survive this process."""
 
-    def check_lease(self) -> None:
-        """Raise `TurnCancelled` if the turn is no longer this process's to run a tool for."""
+    def tool(self) -> AbstractContextManager[None]:
+        """Return what to enter around one tool, or raise `TurnCancelled` if it must not start."""
+        return nullcontext()
 
 
 class Publisher:
@@ -369,6 +370,7 @@ class Publisher:
         """
         if stop_reason is not None:
             _check_stop_reason(stop_reason)
+        stop_sequence = None if stop_sequence is None else str(stop_sequence)
         with suppress(TurnCancelled):
             for flush in list(self._before_finish):
                 flush()
@@ -400,6 +402,8 @@ class Publisher:
 
         Without `wake` it skips the callbacks of `on_cancel`, for when one of them is stuck.
         """
+        if not isinstance(error, ErrorInfo | None):
+            raise TypeError(f"cancel() takes an ErrorInfo or nothing, not {type(error).__name__}.")
         if self._outbox.ended:
             return
         self._stops.append(Ending(error=error) if error else Ending("cancelled"))

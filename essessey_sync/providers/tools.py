@@ -149,6 +149,7 @@ def _run_all(pub: Publisher, waiting: deque[_Job], max_parallel: int) -> None:
                     return
 
     expected = len(waiting)
+    outcome: _Result | BaseException | None
     try:
         with pub.on_cancel(lambda: outcomes.put(TurnCancelled("The turn was stopped."))):
             for _ in range(min(expected, max_parallel)):
@@ -160,6 +161,7 @@ def _run_all(pub: Publisher, waiting: deque[_Job], max_parallel: int) -> None:
                 pub.tool_result(outcome.call_id, outcome.text, is_error=outcome.is_error)
     finally:
         waiting.clear()
+        outcome = None  # An exception's traceback refers to this frame, and so to the whole turn.
 
 
 def _prepare(pub: Publisher, call: ToolCall, tool: Tool) -> _Job:
@@ -170,9 +172,9 @@ def _prepare(pub: Publisher, call: ToolCall, tool: Tool) -> _Job:
 def _run(
     pub: Publisher, call: ToolCall, tool: Tool, context: AbstractContextManager[object]
 ) -> _Result:
-    pub.tool_guard.check_lease()
+    counted = pub.tool_guard.tool()
     try:
-        with context:
+        with counted, context:
             _current_call.set(call)
             value = tool(**deepcopy(call.input))  # The round keeps what the model said.
             if inspect.isawaitable(value):

@@ -130,8 +130,8 @@ class TableStore(TurnStore):
     def request_cancel(self, turn_id: str) -> None:
         with self._step(write=True) as tables:
             turn = tables.rows([turn_id]).get(turn_id)
-            if turn and not turn.ending:
-                tables.update(turn, cancel=1, recoverable=0)
+            if turn and turn.ending != ERASED:
+                tables.update(turn, cancel=-1 if turn.ending else 1)
 
     def erase(self, owner_key: str, stream_key: str | None = None) -> list[TurnRecord]:
         with self._step(write=True) as tables:
@@ -275,7 +275,8 @@ def _reap(tables: Tables, turn: Row) -> None:
 
 
 def _end(tables: Tables, turn: Progress, ending: str) -> None:
-    tables.update(turn, ending=ending, deadline=tables.now + turn.keep, cancel=0, suspect=0)
+    deadline, cancel = tables.now + turn.keep, -abs(turn.cancel)
+    tables.update(turn, ending=ending, deadline=deadline, cancel=cancel, suspect=0)
 
 
 def _repack(tables: Tables, turn: Row, merged: Chunk | None) -> None:
@@ -298,6 +299,7 @@ def _record(turn: Row | None, now: float) -> TurnRecord | None:
         ending=turn.ending,
         ended_at=float(turn.ended_at or 0) if turn.ending else 0.0,
         overdue=_state(turn, now) == "overdue",
+        stopped=bool(turn.cancel),
     )
 
 

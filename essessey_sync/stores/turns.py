@@ -69,6 +69,7 @@ class TurnRecord(NamedTuple):
     ending: str = ""  # Empty until it has ended, also while it is sealed.
     ended_at: float = 0.0  # Unix time: the seal's, or the store's if it reaped the turn.
     overdue: bool = False  # It has not ended, and its lease has lapsed.
+    stopped: bool = False  # It was asked to stop, before its end or after.
 
     @property
     def state(self) -> State:
@@ -230,7 +231,7 @@ class TurnStore(ABC):
 
     @abstractmethod
     def request_cancel(self, turn_id: str) -> None:
-        """Flag a turn that has not ended. It is no longer `recoverable`: a stop stays a stop."""
+        """Mark a turn as `stopped` for good. Until it has ended, it is also in the notices."""
 
     @abstractmethod
     def erase(self, owner_key: str, stream_key: str | None = None) -> list[TurnRecord]:

@@ -16,7 +16,8 @@ from essessey_sync.providers import relay, run_tools
 from essessey_sync.testing import read
 from tests.apps.django_urls import hub
 from tests.providers.hosts import call, chunk
-from tests.support.turns import error_of, rich_turn
+from tests.support.agent import Agent
+from tests.support.turns import Gated, error_of, rich_turn
 from tests.support.waiting import wait_until
 
 
@@ -94,6 +95,25 @@ class Transactions(TransactionTestCase):
         wait_until(lambda: turn.status != "streaming")  # A read would start it.
         assert (turn.status, waiting.status, queued) == ("completed", "streaming", [waiting])
         assert error_of(undone).type == "rolled_back"
+
+    def test_a_rolled_back_approval_is_asked_for_again(self):
+        agent = Agent(["refund"], needs_approval=["refund"])
+        paused = hub.start(agent, owner=1, stream_id="paused").result(30)
+        for options in ({"produce": agent}, {"enqueue": print}):
+            with suppress(KeyError), transaction.atomic():
+                hub.get("paused", owner=1).proceed(approvals={"refund0": True}, **options)
+                raise KeyError
+            assert (hub.get("paused", owner=1).snapshot(), agent.runs) == (paused, [])
+
+    def test_a_turn_can_be_recovered_only_once_its_transaction_has_committed(self):
+        producer = Gated()
+        own = DjangoHub(producer=lambda pub, turn: producer(pub))
+        with transaction.atomic():
+            turn = own.start(owner=1)
+            assert not own.runtime().store.lookup(turn.id).recoverable
+        assert producer.waiting.wait(30)
+        assert own.runtime().store.lookup(turn.id).recoverable
+        producer.open()
 
     def test_enqueue_waits_for_the_commit(self):
         queued = []

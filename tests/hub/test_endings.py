@@ -1,22 +1,29 @@
 """No ending goes unsaved, and nothing keeps a stream taken. A second hub is another process."""
 
 import contextvars
+import gc
+import logging
 import threading
 import time
+import weakref
 from itertools import pairwise
 
 import pytest
 
 from essessey_sync import (
     ConfigurationError,
+    ErrorInfo,
     EventQueue,
     Hub,
+    InMemoryEventStore,
     InMemorySink,
     StoreUnavailable,
+    TooManyTurns,
     TurnInProgress,
     reassemble,
 )
 from essessey_sync.hub.replicator import Replicator
+from tests.support.agent import Agent
 from tests.support.turns import Gated, cut_off, error_of, gated, in_memory, rich_turn, unavailable
 from tests.support.waiting import in_thread, wait_until
 
@@ -254,6 +261,41 @@ class TestAStop:
         time.sleep(0.05)
         stuck.leave.set()
         assert running.result(30) is True
+
+
+class TestWhatOutlastsAStop:
+    @in_memory
+    def test_a_tool_counts_until_it_returns_and_then_nothing_is_kept(self, make_hub, stuck):
+        hub = make_hub(max_turns=1)
+        turn = hub.start(
+            Agent(["look"], ran=lambda *_: stuck()), owner=1, on_finish=lambda m: 1 / 0
+        )
+        assert stuck.entered.wait(30)
+        run = weakref.ref(hub.runtime().runs[turn.id])
+        logging.disable()  # A captured record would keep the callback's traceback.
+        gc.disable()
+        try:
+            turn.cancel()
+            wait_until(lambda: run()._in_user_code == ["tool"])
+            with pytest.raises(TooManyTurns):
+                hub.start(rich_turn, owner=1)
+            stuck.leave.set()
+            wait_until(lambda: run() is None, 10)
+        finally:
+            gc.enable()
+            logging.disable(logging.NOTSET)
+
+    @in_memory
+    @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+    @pytest.mark.parametrize("error", ["user left", ErrorInfo("odd", object())])
+    def test_an_ending_that_cannot_be_sent_fails_the_turn(self, hub, error):
+        assert error_of(hub.start(lambda pub: pub.cancel(error), owner=1)).type == "internal_error"
+
+    @in_memory
+    def test_a_chore_that_keeps_failing_does_not_stop_the_reaping(self, make_hub, monkeypatch):
+        monkeypatch.setattr(InMemoryEventStore, "compact", unavailable)
+        turn = make_hub(lease=2).create(owner=1, claim_timeout=0.01)
+        assert error_of(turn).type == "never_claimed"
 
 
 class TestSinks:

@@ -62,7 +62,8 @@ class TestErasing:
         turn, producer = gated(hub, on_finish=called.append)
         readers = [each.get("s", owner=1).events(f"{turn.id}.4") for each in (hub, other)]
         wait_until(lambda: other.get("s", owner=1).snapshot().text)
-        assert (other if elsewhere else hub).erase(owner=1) == 1
+        eraser = other if elsewhere else hub
+        assert (eraser.erase(owner=1), eraser.find("s", owner=1)) == (1, None)
         assert [reassemble(reader).error.type for reader in readers] == ["erased"] * 2
         producer.open()
         assert isinstance(producer.outcome.result(30), TurnCancelled)

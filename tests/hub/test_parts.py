@@ -140,6 +140,18 @@ class TestProceeding:
         assert [reassemble(reader).text for reader in readers] == [text_of_rounds(2)] * 2
 
     @in_memory
+    def test_an_answer_that_could_not_be_queued_is_asked_for_again(self, make_hub):
+        agent = refunding()
+        hub = make_hub(producer=agent)
+        first = paused(hub)
+        with pytest.raises(ZeroDivisionError):
+            first.proceed(approvals={"refund0": True}, enqueue=lambda turn: 1 / 0)
+        again = hub.get("s", owner=1)
+        assert again.snapshot() == first.snapshot()
+        again.proceed(approvals={"refund0": False}).result(30)
+        assert agent.runs == [("look0", 5)]
+
+    @in_memory
     def test_on_end_can_go_on_with_the_turn(self, make_hub):
         def approve(turn):
             if turn.snapshot().pending:
@@ -286,10 +298,52 @@ class TestRecovery:
         assert stuck.entered.wait(30)
         with monkeypatch.context() as patch:
             cut_off(hub, patch)
-            turn = other.get("s", owner=1)
-            other.runtime().store.request_cancel(turn.id)
-            assert error_of(turn).recovering is False
+            other.runtime().store.request_cancel(other.get("s", owner=1).id)
+            assert last_part(other, 2).result(30).status == "cancelled"
         assert len(agent.requests) == 1
+
+    @in_memory
+    def test_a_question_that_waits_for_a_lost_turn_wins_over_its_recovery(
+        self, make_hub, stuck, monkeypatch
+    ):
+        options = {"producer": lambda pub, turn: stuck(), "lease": 2}
+        hub, other = make_hub(**options), make_hub(**options)
+        lost = hub.start(owner=1, stream_id="s")
+        assert stuck.entered.wait(30)
+        with monkeypatch.context() as patch:
+            cut_off(hub, patch)
+            wait_until(lambda: other.runtime().store.lookup(lost.id).overdue)
+            assert other.start(rich_turn, owner=1, stream_id="s").result(30).status == "completed"
+
+    @in_memory
+    def test_the_next_part_is_never_built_on_a_log_that_lags(self, make_hub, stuck, monkeypatch):
+        agent, other = stuck_at(stuck, "word", 0), make_hub()
+        turn = make_hub().create(owner=1, stream_id="s")
+        lagging = other.get("s", owner=1).events()
+        monkeypatch.setattr(other.runtime().follower, "_deliver", lambda found: None)
+        stuck.entered.set()
+        error_of(turn.start(lambda pub: (agent(pub), 1 / 0)))
+        assert other.get("s", owner=1).proceed(agent).result(30).text == text_of_rounds(3)
+        assert len(agent.runs) == 2
+        lagging.close()
+
+    @in_memory
+    def test_a_producer_that_catches_everything_is_still_handed_over(self, make_hub):
+        def forgiving(pub, turn):
+            hub.runtime().start_no_more_tools()
+            try:
+                Agent(["look"])(pub)
+            except Exception:
+                pub.text("Sorry.")
+
+        hub = make_hub(producer=forgiving)
+        hub.runtime().prepare_to_close()
+        for _ in range(20):
+            turn = hub.start(owner=1)
+            wait_until(
+                lambda t=turn: hub.runtime().start_no_more_tools() or t.status != "streaming"
+            )
+            assert (error_of(turn).recovering, turn.snapshot().text) == (True, text_of_rounds(1))
 
 
 class TestARetriedTask:
@@ -322,6 +376,13 @@ class TestARetriedTask:
         stuck.leave.set()
         assert last_part(hub, 1 + is_dead).result(30).text == text_of_rounds(3)
         assert len(agent.runs) == 2
+
+    def test_a_stop_between_two_tries_counts(self, hub):
+        turn = hub.create(owner=1, stream_id="s")
+        with pytest.raises(ZeroDivisionError):
+            hub.run(turn.id, lambda pub: 1 / 0, retry=True)
+        hub.get("s", owner=1).cancel()
+        assert hub.run(turn.id, rich_turn, retry=True) is False
 
     @in_memory
     def test_it_leaves_a_stopped_turn_and_one_that_a_new_question_followed(self, hub):

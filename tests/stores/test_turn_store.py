@@ -382,11 +382,13 @@ def test_a_cancel_is_a_flag_until_the_turn_ends(store):
     assert store.notices() == ([], [], [])
 
 
-def test_a_turn_that_was_asked_to_stop_is_no_longer_recoverable(store):
-    start(store)
-    assert store.claim("t1", "me", LONG, recoverable=True).recoverable
+def test_a_stop_is_remembered_whether_it_comes_before_the_end_or_after(store):
+    start(store), start(store, "t2", stream="second")
     store.request_cancel("t1")
-    assert not store.lookup("t1").recoverable
+    end(store), end(store, "t2")
+    assert [store.lookup(id).stopped for id in ("t1", "t2")] == [True, False]
+    store.request_cancel("t2"), store.request_cancel("unknown")
+    assert (store.lookup("t2").stopped, store.notices().cancelled) == (True, [])
 
 
 def test_an_erased_turn_leaves_only_its_id(store):

@@ -53,7 +53,8 @@ def start_calls(pub: Publisher, ids: list[str]) -> None:
             guard.hand_over()
         pub.mark_calls(dict.fromkeys(ids, "running"))
         guard.store_calls()
-        guard.check_lease()
+        with guard.tool():  # It raises if the turn is no longer this process's.
+            pass
 
 
 def pause(pub: Publisher, waiting: Mapping[str, CallState], busy: Collection[str] = ()) -> None:

@@ -62,7 +62,7 @@ class MemoryTables(Tables):
 
     def notices(self) -> Notices:
         return Notices(
-            [turn.id for turn in self._flagged.values() if turn.cancel],
+            [turn.id for turn in self._flagged.values() if turn.cancel > 0],
             [turn.id for turn in self._flagged.values() if turn.suspect],
             [turn.id for turn in self._since(self._erased, NOTICE_SECONDS)],
         )
@@ -90,7 +90,7 @@ class MemoryTables(Tables):
             self._ended[row.id] = self._unpacked[row.id] = self._live.pop(row.id)
         if row.packed == LOST_POSITION:
             self._unpacked.pop(row.id, None)
-        if row.cancel or row.suspect:
+        if row.cancel > 0 or row.suspect:
             self._flagged[row.id] = row
         else:
             self._flagged.pop(row.id, None)

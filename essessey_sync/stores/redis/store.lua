@@ -28,11 +28,12 @@ end
 -- Finding
 
 function op.lookup(id)
-    local header, recoverable, ending, ended_at, deadline = unpack(call('HMGET', key('turn', id),
-        'header', 'recoverable', 'ending', 'ended_at', 'deadline'))
+    local header, recoverable, ending, ended_at, deadline, stopped = unpack(call('HMGET',
+        key('turn', id), 'header', 'recoverable', 'ending', 'ended_at', 'deadline', 'stopped'))
     if not header then return false end
     local overdue = ending == '' and tonumber(deadline) <= now
-    return {header, recoverable and 1 or 0, ending, ending ~= '' and ended_at or '0', overdue and 1 or 0}
+    return {header, recoverable and 1 or 0, ending, ending ~= '' and ended_at or '0', overdue and 1 or 0,
+        stopped and 1 or 0}
 end
 
 function op.newest(stream)
@@ -329,8 +330,8 @@ end
 
 function op.cancel(id)
     local ending, expires = unpack(call('HMGET', key('turn', id), 'ending', 'expires'))
+    if ending and ending ~= 'erased' then call('HSET', key('turn', id), 'stopped', 1) end
     if ending ~= '' then return end
-    call('HDEL', key('turn', id), 'recoverable')
     call('SADD', CANCELS, id)
     outlast(CANCELS, expires)
 end

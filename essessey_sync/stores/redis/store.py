@@ -199,12 +199,13 @@ class RedisEventStore(EventStore, TurnStore):
 
 
 def _record(fields: list[Any]) -> TurnRecord:
-    header, recoverable, ending, ended_at, overdue = fields
+    header, recoverable, ending, ended_at, overdue, stopped = fields
     return TurnRecord.from_header(header)._replace(
         recoverable=bool(recoverable),
         ending=ending.decode(),
         ended_at=float(ended_at),
         overdue=bool(overdue),
+        stopped=bool(stopped),
     )
 
 
