@@ -284,7 +284,7 @@ class Publisher:
             self._message.usage += spent
 
     def note_model(self, name: str) -> None:
-        """Record which model is answering. `relay` calls it."""
+        """Record which model is answering, to go out with the ending. `relay` calls it."""
         with self.lock:
             if name and not self._outbox.ended:
                 self.start()
@@ -457,7 +457,8 @@ class Publisher:
                 self._outbox.record(name, payload)
 
     def _last_payloads(self, ending: Ending) -> list[tuple[str, bytes]]:
-        return ending.payloads(self._message.usage)
+        message = self._message
+        return ending.payloads(message.usage, "" if message.model == self.model else message.model)
 
     def _end(self, ending: Ending) -> None:
         with self.lock:

@@ -38,7 +38,7 @@ def test_a_turn_is_a_child_of_its_request_and_the_parent_of_its_producers_spans(
     with trace.get_tracer("app").start_as_current_span("view") as view:
         turn = hub.start(produce, owner="ada", model="asked")
         assert trace.get_current_span() is view
-    turn.result(30)
+    assert turn.result(30).model == "seen"
     [span], [inner] = wait_until(lambda: spans("essessey.turn")), spans("model")
     assert (span.parent, inner.parent) == (view.get_span_context(), span.context)
     attributes = dict(span.attributes)
@@ -73,9 +73,10 @@ def test_a_failure_gives_its_type_and_not_its_text(hub, spans):
     [span] = wait_until(lambda: spans("essessey.turn"))
     assert (span.status.is_ok, span.attributes["error.type"]) == (False, turn.snapshot().error.type)
     assert "secret" not in span.to_json()
+    assert turn.snapshot().model == "seen"
 
 
-def test_a_stopped_turn_is_traced_with_the_model_that_was_answering(make_hub, spans):
+def test_a_stopped_turn_and_its_next_part_keep_the_model_that_was_answering(make_hub, spans):
     saved, over = [], threading.Event()
 
     def model():
@@ -90,4 +91,4 @@ def test_a_stopped_turn_is_traced_with_the_model_that_was_answering(make_hub, sp
     [span] = wait_until(lambda: spans("essessey.turn"))
     assert (span.attributes["essessey.ending"], span.status.is_ok) == ("cancelled", True)
     turn.proceed(lambda pub: pub.text("More")).result(30)
-    assert (len(saved), span.attributes["gen_ai.response.model"]) == (2, "seen")
+    assert saved == ["seen", "seen"]
