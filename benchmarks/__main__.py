@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 suites = sorted(path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*"))
+suites.sort(key=lambda suite: suite != "real_job")
 if unknown := set(sys.argv[1:]) - set(suites):
     sys.exit(f"No such suite: {', '.join(sorted(unknown))}. Choose from: {', '.join(suites)}.")
 

@@ -5,19 +5,20 @@ The peers' parsers are driven directly, without their HTTP clients, which is in 
 """
 
 import codecs
-import json
 from collections import deque
 from functools import partial
 from types import SimpleNamespace
 
 import anthropic
 import httpx2
+import msgspec
 from fastapi.sse import format_sse_event
 from httpx_sse._decoders import SSEDecoder, SSELineDecoder
 from ld_eventsource.reader import _BufferedLineReader, _SSEReader
 from sse_starlette import ServerSentEvent
 
 from benchmarks.measure import cpu_costs, report, tokens
+from benchmarks.server.model import payload
 from essessey_sync import Publisher, reassemble
 from essessey_sync.sse import SSESource, frame
 
@@ -36,19 +37,17 @@ def write_ours(words):
 
 
 def write_fastapi(words):
-    frames = []
-    for number, word in enumerate(words):
-        data = json.dumps({"type": NAME, "index": 0, "delta": {"type": "text_delta", "text": word}})
-        frames.append(format_sse_event(data_str=data, event=NAME, id=f"{EPOCH}.{number}"))
-    return frames
+    return [
+        format_sse_event(data_str=payload(word).decode(), event=NAME, id=f"{EPOCH}.{number}")
+        for number, word in enumerate(words)
+    ]
 
 
 def write_starlette(words):
-    frames = []
-    for number, word in enumerate(words):
-        data = json.dumps({"type": NAME, "index": 0, "delta": {"type": "text_delta", "text": word}})
-        frames.append(ServerSentEvent(data, event=NAME, id=f"{EPOCH}.{number}").encode())
-    return frames
+    return [
+        ServerSentEvent(payload(word).decode(), event=NAME, id=f"{EPOCH}.{number}").encode()
+        for number, word in enumerate(words)
+    ]
 
 
 def parse_launchdarkly(chunks):
@@ -70,9 +69,9 @@ def text_ours(chunks):
 def text_launchdarkly(chunks):
     parts = []
     for event in parse_launchdarkly(chunks):
-        payload = json.loads(event.data)
-        if payload["type"] == NAME:
-            parts.append(payload["delta"]["text"])
+        fields = msgspec.json.decode(event.data)
+        if fields["type"] == NAME:
+            parts.append(fields["delta"]["text"])
     return "".join(parts)
 
 
@@ -107,8 +106,8 @@ def main():
 
     writers = {
         "essessey_sync": write_ours,
-        "fastapi.sse with json.dumps": write_fastapi,
-        "sse-starlette with json.dumps": write_starlette,
+        "fastapi.sse with msgspec": write_fastapi,
+        "sse-starlette with msgspec": write_starlette,
     }
     assert all(text_launchdarkly(write(words)) == "".join(words) for write in writers.values())
     work = {name: partial(write, words) for name, write in writers.items()}
@@ -129,7 +128,7 @@ def main():
     short_frames = write_ours(short_words)
     readers = {
         "essessey_sync": text_ours,
-        "launchdarkly-eventsource with json.loads": text_launchdarkly,
+        "launchdarkly-eventsource with msgspec": text_launchdarkly,
         "anthropic SDK": partial(text_anthropic, anthropic_client()),
     }
     for chunking, chunks in zip(chunkings, (short_frames, in_chunks(short_frames)), strict=True):

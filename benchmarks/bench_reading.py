@@ -13,6 +13,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from functools import partial
 
 import httpx
+import msgspec
 from httpx_sse import connect_sse
 from ld_eventsource import SSEClient
 
@@ -80,10 +81,10 @@ def serve(listener, answer):
             connection.sendall(answer)
 
 
-def peers_text(events):
+def peers_text(events, decode):
     parts = []
     for event in events:
-        payload = json.loads(event.data)
+        payload = decode(event.data)
         if payload["type"] == "content_block_delta":
             parts.append(payload["delta"]["text"])
         elif payload["type"] == "message_stop":
@@ -91,14 +92,14 @@ def peers_text(events):
     return "".join(parts)
 
 
-def fetch_launchdarkly(url):
+def fetch_launchdarkly(url, decode=json.loads):
     with SSEClient(url) as client:
-        return peers_text(client.events)
+        return peers_text(client.events, decode)
 
 
 def fetch_httpx_sse(client, url):
     with connect_sse(client, "GET", url) as source:
-        return peers_text(source.iter_sse())
+        return peers_text(source.iter_sse(), msgspec.json.decode)
 
 
 def tail(*arguments):
@@ -110,7 +111,7 @@ def compare(title, readers, source, length):
     text = "".join(tokens(length))
     assert all(read(source) == text for read in readers.values())
     work = {name: partial(read, source) for name, read in readers.items()}
-    report(f"{title}, {length:,} deltas, per delta", cpu_costs(work, length, rounds=3))
+    report(f"{title}, {length:,} deltas, per delta", cpu_costs(work, length, rounds=5))
 
 
 def main():
@@ -123,7 +124,10 @@ def main():
         clients = {
             "sse.connect with reassemble": lambda url: reassemble(connect(url)).text,
             "launchdarkly-eventsource with json.loads": fetch_launchdarkly,
-            "httpx-sse with json.loads": partial(fetch_httpx_sse, client),
+            "launchdarkly-eventsource with msgspec": partial(
+                fetch_launchdarkly, decode=msgspec.json.decode
+            ),
+            "httpx-sse with msgspec": partial(fetch_httpx_sse, client),
         }
         compare("URL to text", clients, url, length)
 

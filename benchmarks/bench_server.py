@@ -1,33 +1,28 @@
-"""End to end: the server's CPU, on one core, with this process as the client on another."""
+"""Serving with no model's stream to read: the server's CPU, on a core of its own.
 
-import os
-import resource
+`python -m benchmarks.bench_server WORD...` runs one pass of the sites that have a word in their
+name.
+"""
+
+import re
 import statistics
 import sys
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import contextmanager
+from functools import partial
 
-import psutil
-
-from benchmarks.measure import percentile, report
+from benchmarks.measure import cpu_seconds, percentile, table
 from benchmarks.server import model
 from benchmarks.server.client import Crowd, get
-from tests.support.servers import OUR_WORKER, Server, free_port, gunicorn, redis_server
+from benchmarks.server.running import on_its_own_core, two_cores, uvicorn
+from tests.support.servers import OUR_WORKER, gunicorn, redis_server
 
-FAST_TOKENS = 100_000
+FAST_TOKENS, FAST_RUNS = 100_000, 3
 TURNS, PACED_TOKENS = 300, 250
 READERS, SHARED_TOKENS = 1000, 50
 IDLE_READERS = 10_000
 PASSES = 3
-
-
-@contextmanager
-def cpu_time(process, spent):
-    before = sum(process.cpu_times()[:2])
-    yield
-    spent.append((sum(process.cpu_times()[:2]) - before) * 1e6)
 
 
 def delays(crowd, count):
@@ -41,25 +36,26 @@ def delays(crowd, count):
     return found
 
 
+# Each workload yields the names of columns with their figures.
+
+
 def one_fast_turn(port, process):
-    spent = []
-    for _ in range(3):
-        with cpu_time(process, spent):
-            reader = get(port, f"/fast?count={FAST_TOKENS}")
-        assert [text for text, _ in reader.tokens()] == list(model.fast(FAST_TOKENS))
-    yield "One turn at full speed, CPU per event", "µs", statistics.median(spent) / FAST_TOKENS
+    for _ in range(FAST_RUNS):
+        before = cpu_seconds(process)
+        reader = get(port, f"/fast?count={FAST_TOKENS}")
+        yield "one fast turn, µs", (cpu_seconds(process) - before) * 1e6 / FAST_TOKENS
+    assert [text for text, _ in reader.tokens()] == list(model.fast(FAST_TOKENS))
 
 
-def many_paced_turns(port, process):
-    crowd, spent = Crowd(port), []
-    with cpu_time(process, spent):
-        for _ in range(TURNS):
-            crowd.add(f"/paced?count={PACED_TOKENS}")
-            crowd.read_for(0.002)
-        crowd.read_to_end()
-    work = f"{TURNS} turns at 25 tokens a second"
-    yield f"{work}, CPU per event", "µs", spent[0] / TURNS / PACED_TOKENS
-    yield f"{work}, p99 delay", "ms", percentile(delays(crowd, PACED_TOKENS), 99)
+def sleeping_producers(port, process):
+    crowd, before = Crowd(port), cpu_seconds(process)
+    for _ in range(TURNS):
+        crowd.add(f"/paced?count={PACED_TOKENS}")
+        crowd.read_for(0.002)
+    crowd.read_to_end()
+    spent = (cpu_seconds(process) - before) * 1e6
+    yield f"{TURNS} sleeping producers, µs", spent / TURNS / PACED_TOKENS
+    yield "their p99 delay, ms", percentile(delays(crowd, PACED_TOKENS), 99)
 
 
 def gather(port, count):
@@ -71,89 +67,88 @@ def gather(port, count):
 
 
 def one_shared_turn(port, process):
-    crowd, spent = gather(port, READERS), []
-    with cpu_time(process, spent):
-        get(port, f"/go?count={SHARED_TOKENS}")
-        crowd.read_to_end()
-    delays(crowd, SHARED_TOKENS)
-    work = f"One turn with {READERS:,} readers, CPU per delivery"
-    yield work, "µs", spent[0] / READERS / SHARED_TOKENS
+    before = cpu_seconds(process)
+    crowd = gather(port, READERS)
+    connected = cpu_seconds(process)
+    get(port, f"/go?count={SHARED_TOKENS}")
+    crowd.read_to_end()
+    spent = (cpu_seconds(process) - before) * 1e6
+    yield f"{READERS:,} readers, µs", spent / READERS / SHARED_TOKENS
+    yield "of that, connecting", (connected - before) * 1e6 / READERS / SHARED_TOKENS
+    yield "the readers' p99 delay, ms", percentile(delays(crowd, SHARED_TOKENS), 99)
 
 
 def idle_readers(port, process):
     memory, threads = process.memory_info().rss, process.num_threads()
     crowd = gather(port, IDLE_READERS)
-    work = f"{IDLE_READERS:,} idle readers"
-    yield f"{work}, memory each", "KB", (process.memory_info().rss - memory) / IDLE_READERS / 1000
-    yield f"{work}, threads added (the turn has one)", "threads", process.num_threads() - threads
+    yield "KB each", (process.memory_info().rss - memory) / IDLE_READERS / 1000
+    yield "threads added, the turn's included", process.num_threads() - threads
     times = []
     for _ in range(200):
         start = time.perf_counter()
         get(port, "/ping")
         times.append((time.perf_counter() - start) * 1000)
-    yield f"{work}, p99 of an ordinary request", "ms", percentile(times, 99)
+    yield "p99 of an ordinary request, ms", percentile(times, 99)
     get(port, "/go?count=1")
     crowd.read_to_end()
     delays(crowd, 1)
 
 
-def warm_up(port):
-    crowd = Crowd(port)
-    for _ in range(16):
-        crowd.add("/paced?count=2")
-    crowd.read_to_end()
+def sites(directory, redis):
+    """Return, by name, the functions that make each site's server."""
 
+    def ours(framework, store, *options, worker=OUR_WORKER, **more):
+        app = f"benchmarks.server.ours:{framework}_app()"
+        return partial(gunicorn, app, *options, worker=worker, env={"STORE": store}, **more)
 
-def contenders(directory, redis):
-    """Yield names, servers and their workloads. Idle readers come first, on unused memory."""
-    streaming = [one_fast_turn, many_paced_turns, one_shared_turn]
-    everything = [idle_readers, *streaming]
-    thread_each = {"worker": "gthread", "threads": READERS + 50}
     roomy = "--worker-connections", READERS * 2
-    stores = {"memory": "memory://", "SQLite": f"sqlite:///{directory}/db", "Redis": redis.url}
-    for framework in ("Flask", "Django"):
-        app = f"benchmarks.server.ours:{framework.lower()}_app()"
-        for store, url in stores.items():
-            server = gunicorn(app, worker=OUR_WORKER, env={"STORE": url})
-            yield f"ours, {framework}, {store}", server, everything
-    app, env = "benchmarks.server.ours:flask_app()", {"STORE": "memory://"}
-    yield "ours on plain gthread", gunicorn(app, *roomy, env=env, **thread_each), streaming
-    app = "benchmarks.server.by_hand:app"
-    yield "hand-written Flask", gunicorn(app, *roomy, **thread_each), streaming
-    uvicorn = "uvicorn", "benchmarks.server.on_starlette:app", "--no-access-log", "--port"
-    yield "sse-starlette", module_server(*uvicorn), everything
-    yield "bare threads, no framework", module_server("benchmarks.server.bare"), [many_paced_turns]
+    thread_each = {"worker": "gthread", "threads": READERS + 50}
+    return {
+        "our worker, Flask, memory": ours("flask", "memory://"),
+        "our worker, Flask, Redis": ours("flask", redis.url),
+        "our worker, Django, SQLite": ours("django", f"sqlite:///{directory}/db"),
+        "ours on plain gthread": ours("flask", "memory://", *roomy, **thread_each),
+        "Flask generators on gthread": partial(
+            gunicorn, "benchmarks.server.by_hand:app", *roomy, **thread_each
+        ),
+        "sse-starlette": partial(uvicorn, "benchmarks.server.on_starlette:app"),
+    }
 
 
-def module_server(*words):
-    port = free_port()
-    return Server([sys.executable, "-m", *words, port], port)
+def measure(chosen, workloads, passes):
+    """Return each site's figures by column. Each pass has a new server."""
+    figures = defaultdict(lambda: defaultdict(list))
+    for name, make_server in [*chosen.items()] * passes:
+        with on_its_own_core(make_server()) as (port, process):
+            crowd = Crowd(port)
+            for _ in range(16):
+                crowd.add("/paced?count=2")
+            crowd.read_to_end()
+            for workload in workloads:
+                for column, figure in workload(port, process):
+                    figures[name][column].append(figure)
+    return figures
 
 
-def one_pass(server_cores, client_cores):
-    """Yield the figures of every contender, each on a new server."""
-    os.sched_setaffinity(0, client_cores)  # Redis runs there too.
-    with tempfile.TemporaryDirectory() as directory, redis_server(directory) as redis:
-        for name, server, workloads in contenders(directory, redis):
-            os.sched_setaffinity(0, server_cores)  # For the server to inherit.
-            with server:
-                os.sched_setaffinity(0, client_cores)
-                warm_up(server.port)
-                [process] = server.workers or [psutil.Process(server.process.pid)]
-                for workload in workloads:
-                    for work, unit, figure in workload(server.port, process):
-                        yield name, (work, unit), figure
+def show(title, figures):
+    def cell(column, values):
+        spread = f" ({min(values):.1f}–{max(values):.1f})" if "fast" in column else ""
+        return f"{statistics.median(values):.1f}{spread}"
+
+    rows = [[name, *map(cell, found, found.values())] for name, found in figures.items()]
+    table([title, *next(iter(figures.values()))], rows)
 
 
-def main():
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65_536), hard))
-    cores = sorted(os.sched_getaffinity(0))
-    results = defaultdict(lambda: defaultdict(list))
-    for number in range(1, PASSES + 1):
-        print(f"Pass {number} of {PASSES}", flush=True)
-        for name, row, figure in one_pass(cores[:1], cores[1:] or cores):
-            results[row][name].append(figure)
-    os.sched_setaffinity(0, cores)
-    for (work, unit), figures in results.items():
-        report(work, {name: statistics.median(each) for name, each in figures.items()}, unit)
+def main(words=(), passes=PASSES):
+    with two_cores(), tempfile.TemporaryDirectory() as directory, redis_server(directory) as redis:
+        everyone = sites(directory, redis)
+        chosen = {name: everyone[name] for name in everyone if re.search("|".join(words), name)}
+        streaming = one_fast_turn, sleeping_producers, one_shared_turn
+        show("CPU per event delivered", measure(chosen, streaming, passes))
+        if not words:
+            idle = {name: everyone[name] for name in ("our worker, Flask, memory", "sse-starlette")}
+            show(f"{IDLE_READERS:,} idle readers of one turn", measure(idle, [idle_readers], 1))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:], passes=1)

@@ -30,14 +30,24 @@ def cpu_costs(contenders, units, rounds=7):
     return best
 
 
+def cpu_seconds(process):
+    """Return another process's CPU time, from Linux's clock for it. `/proc` counts in ticks."""
+    return time.clock_gettime((~process.pid << 3) | 2)
+
+
 def percentile(values, percent):
     return sorted(values)[int(len(values) * percent / 100)]
 
 
+def table(header, rows):
+    """Print Markdown."""
+    print()
+    for cells in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
 def report(work, costs, unit="µs"):
-    """Print costs. The first is ours, and each other is also shown as a multiple of it."""
-    print(f"\n{work}")
+    """Print costs. The first is ours, and each is also shown as a multiple of it."""
     ours = next(iter(costs.values()))
-    for position, (name, cost) in enumerate(costs.items()):
-        ratio = f"{cost / ours:7.1f}x" if position and ours else ""
-        print(f"  {name:<44}{cost:10.2f} {unit}{ratio}", flush=True)
+    ratios = {name: f"{cost / ours:.1f}x" if ours else "" for name, cost in costs.items()}
+    table([work, unit, "ratio"], [[name, f"{costs[name]:.2f}", ratios[name]] for name in costs])

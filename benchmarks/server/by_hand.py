@@ -1,4 +1,4 @@
-"""The site as people write it in plain Flask: a generator, or a thread and a queue."""
+"""The site as people write it in plain Flask: a generator, and queues for a shared turn."""
 
 import threading
 from queue import Queue
@@ -14,7 +14,7 @@ _readers = []
 def _frames(tokens):
     yield ": open\n"
     for number, token in enumerate(tokens):
-        yield f"id: {number}\nevent: content_block_delta\ndata: {model.payload(token)}\n\n"
+        yield model.frame(token, number)
 
 
 def _produce(count, queues):
@@ -31,11 +31,9 @@ def _produce(count, queues):
 @app.get("/<name>")
 def view(name):
     count, queue = int(request.args.get("count", 0)), Queue()
-    if name == "fast":
-        return Response(_frames(model.fast(count)), mimetype="text/event-stream")
-    if name == "paced":
-        _produce(count, [queue])
-    elif name == "join":
+    if name in ("fast", "paced"):
+        return Response(_frames(getattr(model, name)(count)), mimetype="text/event-stream")
+    if name == "join":
         queue.put(": open\n")
         _readers.append(queue)
     else:

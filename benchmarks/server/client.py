@@ -15,12 +15,16 @@ class Reader:
         self.socket.sendall(
             f"GET {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n".encode()
         )
+        self.is_timed = True
         self.pieces = []  # Each with the time at which it came.
 
     def receive(self):
         data = self.socket.recv(1 << 18)
         self.pieces.append((time.monotonic_ns(), data))
         return data
+
+    def has_token(self):
+        return any(b"text_delta" in data for _, data in self.pieces)
 
     def tokens(self):
         """Yield each token's text with the time at which its last byte came."""
@@ -55,6 +59,14 @@ class Crowd:
         self.readers = []
         self._port = port
         self._selector = selectors.DefaultSelector()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        self._selector.close()
+        for reader in self.readers:
+            reader.socket.close()
 
     def add(self, path):
         reader = Reader(self._port, path)

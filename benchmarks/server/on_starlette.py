@@ -13,19 +13,15 @@ _readers = []
 _tasks = set()
 
 
-def _event(number, token):
-    return {"id": str(number), "event": "content_block_delta", "data": model.payload(token)}
-
-
 async def _fast(count):
     for number, token in enumerate(model.fast(count)):
-        yield _event(number, token)
+        yield model.event(token, number)
 
 
 async def _paced(count):
     for number in range(count):
         await asyncio.sleep(model.INTERVAL)
-        yield _event(number, model.stamp())
+        yield model.event(model.stamp(), number)
 
 
 async def _follow(queue):
