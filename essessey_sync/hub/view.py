@@ -129,12 +129,6 @@ class View:
         self.log.extend([], final=True)
         self._progress.parts[-1].unwatch(self._on_change)
 
-    def _has_news(self) -> bool:
-        progress = self._progress
-        source = progress.parts[-1]
-        is_due = source.events.length > progress.taken or source.ended
-        return is_due and progress.state == "live" and not self.log.ended
-
     def _on_change(self) -> None:
         try:
             if self._service is None:
@@ -147,7 +141,7 @@ class View:
             self._give_up()
 
     def _is_due(self) -> bool:
-        return self._is_woken or self._has_news()
+        return self._is_woken
 
     def _render(self) -> float:
         self._is_woken = False
