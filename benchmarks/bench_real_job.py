@@ -155,14 +155,7 @@ def compare_steady_states(chosen, passes):
     ours = next(iter(medians.values()))[0]
     work = f"{TURNS} turns at {RATE} tokens a second"
     rows = [
-        [
-            name,
-            f"{cpu:.1f} µs",
-            f"{cpu / ours:.1f}x",
-            f"{p99:.1f} ms",
-            f"{one:.1f} ms",
-            f"{kb:.0f}",
-        ]
+        [name, f"{cpu:.0f} µs", f"{cpu / ours:.1f}x", f"{p99:.0f} ms", f"{one:.1f} ms", f"{kb:.0f}"]
         for name, (cpu, p99, one, kb) in medians.items()
     ]
     table([work, "CPU per token", "ratio", "p99 delay", "a lone turn's delay", "KB a turn"], rows)

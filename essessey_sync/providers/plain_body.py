@@ -141,6 +141,9 @@ class PlainBody:
         self._parser.receive_data(raw[at:])
         return self._decode(pieces + self._parse())
 
+    def is_closed(self) -> bool:
+        return _fileno(self._socket) < 0
+
     def raise_if_failed(self) -> None:
         """Raise what reading the response in the ordinary way would have."""
         if self._failure is not None:

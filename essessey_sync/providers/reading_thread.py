@@ -23,7 +23,7 @@ from essessey_sync.providers.plain_body import PlainBody
 logger = logging.getLogger(__name__)
 
 _MAX_FRAME_BYTES = 64 * 1024
-_MAX_WAIT_SECONDS = 60.0
+_CHECK_SECONDS = 1.0  # How soon it notices a socket that was closed, of which no selector tells.
 _FAILURE_PAUSE_SECONDS = 0.1
 
 
@@ -71,7 +71,7 @@ class ReadingThread:
         self._recalled: deque[_Loan] = deque()
         # The thread's own:
         self._loans: dict[int, _Loan] = {}  # By descriptor.
-        self._next_timeout = math.inf  # None is earlier.
+        self._next_check = math.inf
         start_thread("upstreams", self._loop)
 
     def read(self, body: PlainBody, reader: Reader) -> bool:
@@ -119,8 +119,7 @@ class ReadingThread:
 
     def _read_round(self) -> float:
         """Wait for bytes, read them, and return when the next round may begin."""
-        wait = min(self._next_timeout - time.monotonic(), _MAX_WAIT_SECONDS)
-        ready = self._selector.select(wait)
+        ready = self._selector.select(self._next_check - time.monotonic() if self._loans else None)
         now, streams = time.monotonic(), 0
         # The second look finds the streams that have more than one TLS record waiting.
         for is_second_look in (False, True):
@@ -132,8 +131,8 @@ class ReadingThread:
                 streams += not is_repeat
                 self._read_one(loan, is_repeat)
         self._take_requests(now)
-        if now >= self._next_timeout:
-            self._find_timeouts(now)
+        if now >= self._next_check:
+            self._check_silent_ones(now)
         return now + pause_after(streams)
 
     def _read_one(self, loan: _Loan, until_dry: bool) -> None:
@@ -161,7 +160,7 @@ class ReadingThread:
             if (stale := self._loans.get(descriptor)) is not None:  # Somebody closed its socket.
                 self._give_back(stale)
             self._loans[descriptor], loan.heard_at = loan, now
-            self._next_timeout = min(self._next_timeout, now + loan.patience)
+            self._next_check = min(self._next_check, now + min(loan.patience, _CHECK_SECONDS))
             try:
                 self._selector.register(descriptor, selectors.EVENT_READ, loan)
             except (OSError, ValueError) as failure:
@@ -170,14 +169,16 @@ class ReadingThread:
         for loan in recalled:
             self._give_back(loan)
 
-    def _find_timeouts(self, now: float) -> None:
-        self._next_timeout = math.inf
+    def _check_silent_ones(self, now: float) -> None:
+        self._next_check = now + _CHECK_SECONDS
         for loan in list(self._loans.values()):
             if (deadline := loan.heard_at + loan.patience) <= now:
                 loan.body.time_out()
                 self._give_back(loan)
+            elif now - loan.heard_at >= _CHECK_SECONDS and loan.body.is_closed():
+                self._give_back(loan)
             else:
-                self._next_timeout = min(self._next_timeout, deadline)
+                self._next_check = min(self._next_check, deadline)
 
     def _give_back(self, loan: _Loan) -> None:
         if self._loans.get(descriptor := loan.body.descriptor) is loan:

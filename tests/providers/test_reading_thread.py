@@ -287,8 +287,17 @@ def test_a_signals_exception_takes_the_body_back(ask):
     assert response.is_closed
 
 
+def test_a_response_that_another_thread_closes_frees_its_producer(ask, monkeypatch):
+    monkeypatch.setattr(reading_thread, "_CHECK_SECONDS", 0.05)
+    response, _ = ask(timeout=None)
+    producer = in_thread(relay, publisher(), response)
+    wait_until(is_lent)
+    response.close()
+    assert isinstance(producer.exception(20).__cause__, httpx2.ReadError)
+
+
 def test_a_socket_that_is_closed_under_it_takes_nothing_from_the_next_with_its_number(ask):
-    closed, _ = ask(timeout=2)
+    closed, _ = ask()
     first = in_thread(relay, publisher(), closed)
     wait_until(is_lent)
     closed.close()
