@@ -2,11 +2,13 @@ from django.contrib.auth.views import LoginView
 from django.urls import path
 
 from chat import views
-from essessey_sync.django import client_js
 
 urlpatterns = [
     path("", views.page, name="page"),
-    path("turn", views.TurnView.as_view(), name="turn"),
+    path("events", views.events, name="events"),
+    path("ask", views.ask, name="ask"),
+    path("clear", views.clear, name="clear"),
+    path("approve", views.approve, name="approve"),
+    path("stop", views.stop, name="stop"),
     path("login", LoginView.as_view(), name="login"),
-    path("essessey/client.js", client_js, name="client"),
 ]
