@@ -117,7 +117,8 @@ def _body(
 
 
 def error_body(code: str, message: str) -> bytes:
-    return encode({"type": "error", "error": {"type": code, "message": message}})
+    body = encode({"type": "error", "error": {"type": code, "message": message}})
+    return body.replace(b"<", rb"\u003c")  # htmx 4 reads any reply as HTML, whatever its type.
 
 
 def error_answer(environ: Environ, error: EssesseyError) -> Answer:
