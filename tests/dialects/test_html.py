@@ -100,6 +100,11 @@ def test_a_saved_message_is_drawn_without_what_is_hidden():
     assert not any(secret in Html().draw(saved, hide=hide) for secret in [*secrets, "Thinking"])
 
 
+def test_a_paragraph_runs_the_way_of_most_of_its_words():
+    drawn = Html().markdown.render("Python **היא** שפה\n\nI say שלום\n\n- Python هي لغة")
+    assert re.findall(r'dir="(\w+)"', drawn) == ["rtl", "auto", "rtl"]
+
+
 def test_an_image_is_a_link_and_an_unsafe_link_is_text():
     text = "![A *cat*](https://example.org/c.png) [out](/logout)"
     drawn = Html().draw(reassemble(published(lambda pub: pub.text(text))))
@@ -177,6 +182,17 @@ def test_with_no_turn_the_page_is_told_to_stop_connecting():
     app = Flask(__name__)
     app.get("/")(lambda: sse_response(None, dialect=Html()))
     assert app.test_client().get("/").text == "event: done\ndata: done\n\n"
+
+
+def test_the_hubs_refusal_of_a_form_holds_no_markup():
+    def refuse():
+        raise BadAnswer("No call with the id '<p hx-swap-oob=true>' waits.")
+
+    app = Flask(__name__)
+    FlaskHub(app)
+    app.post("/")(refuse)
+    response = app.test_client().post("/")
+    assert "<" not in response.text and "<p" in response.json["error"]["message"]
 
 
 def test_a_form_gives_true_false_or_the_reason():

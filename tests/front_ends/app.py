@@ -46,6 +46,7 @@ def dying(pub, turn):
     def pause(kind, round):
         if turn.part == 1 and round == 1 and pub.snapshot().text.endswith("r1w1 "):
             wait_until(scratch(pub.stream_id).exists, timeout=100)
+            record("died", turn.id)
             os._exit(1)
 
     Agent(["look"], pause=pause)(pub)
@@ -167,6 +168,13 @@ def run():
 @app.post("/attach/<chat>")
 def attach(chat):
     return sse_response(hub.find(chat, owner=1), dialect="ag-ui")
+
+
+@app.post("/both-parts/<chat>/<lost_id>")
+def both_parts(chat, lost_id):
+    """What a reader has whose own process outlives the producer's."""
+    turn = hub.get(chat, owner=1)
+    return sse_response([*turn.events(f"{lost_id}.0"), *turn.events()], dialect="ag-ui")
 
 
 @app.get("/message/<chat>")

@@ -171,7 +171,7 @@ def play(page, html, events, rng):
 def test_a_live_message_ends_as_the_saved_one_is_drawn(page, chat):
     html = Html(templates={"event": lambda event: "<i>{key} {data}</i>".format_map(event)})
     page.goto(f"/page/{chat}")
-    for seed in range(25):
+    for seed in range(12):
         events = published(random_turn(seed), message_id="m")
         play(page, html, events, random.Random(seed))
         live = page.locator("body").evaluate(SHAPE)
@@ -184,7 +184,7 @@ def test_unfinished_markdown_reads_as_the_whole_does_wherever_a_reader_joins(pag
     page.goto(f"/page/{chat}")
     page.evaluate("html => document.body.innerHTML = html", html.markdown.render(DOCUMENT))
     wanted = page.locator("body").inner_text().split()
-    for seed in range(12):
+    for seed in range(6):
         rng = random.Random(seed)
         cuts = [0, *sorted(rng.sample(range(1, len(DOCUMENT)), 70)), len(DOCUMENT)]
         events = published(

@@ -5,6 +5,7 @@ from playwright.sync_api import expect
 
 from tests.front_ends.agent import Tab
 from tests.support.agent import text_of_rounds
+from tests.support.site import records
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -33,6 +34,11 @@ def test_the_answer_is_finished_exactly_and_no_failure_is_shown(
     tab.do("ended")  # Its connection was to the process that died.
     assert tab.run()["events"][-1]["outcome"] == {"type": "success"}
     assert tab.said() == text_of_rounds(2)
+    [[lost_id]] = records(scratch, "died")
+    unbroken = Tab(node, f"{server.url}/both-parts/{chat}/{lost_id}", chat)
+    kinds = [event["type"] for event in unbroken.run()["events"]]
+    assert [kind for kind in kinds if "RUN" in kind] == ["RUN_STARTED", "RUN_FINISHED"]
+    assert "ACTIVITY_SNAPSHOT" in kinds and unbroken.said() == text_of_rounds(2)
     for page in pages:
         page.locator("[data-status=completed]").wait_for(state="attached")
         shown = page.locator(".essessey-text").all_inner_texts()

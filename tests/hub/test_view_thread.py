@@ -1,6 +1,5 @@
 """The thread of a view whose dialect is not quick."""
 
-import time
 from contextlib import nullcontext
 
 from essessey_sync.dialects import Html
@@ -16,8 +15,7 @@ def test_a_wake_up_for_an_event_that_is_translated_already_does_not_end_the_view
     view = View(source, Form(Html()), nullcontext)
     view.catch_up()
     source.extend(events[:5], final=False)
-    wait_until(lambda: view.log.events)
-    time.sleep(2 * Html.interval)  # So that the thread is idle.
+    wait_until(lambda: view.log.events and source._watchers, interval=0.001)
     source.notify()  # As a writer does who was slower to tell of an event than the view to find it.
     wait_until(lambda: source._watchers, timeout=10)
     source.extend(events[5:], final=True)

@@ -1,6 +1,7 @@
 """A model's Markdown as HTML that is safe to put in a page, whole or while it grows."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from html import escape
 from typing import Any
@@ -19,6 +20,7 @@ _CREDIT_PER_CHARACTER = 16
 _is_safe_url = re.compile(r"https?://|mailto:", re.IGNORECASE).match
 _has_markup = re.compile(r"[\n*_`~|)>\\;]").search
 _has_letter = re.compile(r"[^\W\d_]").search
+_initials = re.compile(r"(?<!\S)[^\w\s]*(\w)").findall
 _CLOSING_TAGS = re.compile(
     r"(?:(?:</code></pre>|</(?:p|li|[ou]l|blockquote|h\d|t[dhr]|thead|tbody|table)>)\n?)*\Z"
 )
@@ -30,7 +32,7 @@ class SafeMarkdown(MarkdownIt):
     def __init__(self) -> None:
         super().__init__("js-default", {"breaks": True})
         self.disable("reference")  # One long address, cited many times, would multiply the bytes.
-        self.core.ruler.push("direction", _let_text_choose_direction)
+        self.core.ruler.push("direction", _set_directions)
         self.add_render_rule("link_open", _link_open)
         self.add_render_rule("image", _image_as_link)
         self.render("*a*")  # The parser's first use builds its tables, which is not thread-safe.
@@ -38,11 +40,18 @@ class SafeMarkdown(MarkdownIt):
     def validateLink(self, url: str) -> bool:
         return bool(_is_safe_url(url))
 
+    @staticmethod
+    def direction(text: str) -> str:
+        """Return a `dir`. With "auto" alone, a Latin first word would turn a Hebrew sentence."""
+        kinds = [] if text.isascii() else list(map(unicodedata.bidirectional, _initials(text)))
+        return "rtl" if kinds.count("R") + kinds.count("AL") > kinds.count("L") else "auto"
 
-def _let_text_choose_direction(state: StateCore) -> None:
+
+def _set_directions(state: StateCore) -> None:
+    lines = state.src.split("\n")
     for token in state.tokens:
-        if token.level == 0 and token.nesting == 1:
-            token.attrSet("dir", "auto")
+        if token.level == 0 and token.nesting == 1 and token.map:
+            token.attrSet("dir", SafeMarkdown.direction(" ".join(lines[slice(*token.map)])))
 
 
 def _link_open(renderer: object, tokens: Sequence[Token], at: int, *_: object) -> str:
