@@ -5,6 +5,8 @@ import re
 from itertools import pairwise
 from typing import Any
 
+from essessey_sync.core.packed_list import PackedList
+
 _STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
 
 
@@ -17,7 +19,7 @@ class Arguments:
 
     def __init__(self) -> None:
         self.size = 0  # Of the text that is not held.
-        self._fragments: list[str] = []
+        self._fragments = PackedList(str)
         self._held: list[str] = []
         self._scanned = 0  # How many of the fragments.
         self._depth = 0

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from essessey_sync.core.packed_list import PackedList
 from essessey_sync.providers.fields import Json, mappings, string, without
 from essessey_sync.providers.round_writer import RoundWriter
 
@@ -22,7 +23,7 @@ class Reasoning:
     def __init__(self, writer: RoundWriter) -> None:
         self._writer = writer
         self._field = ""  # The one that was last published.
-        self._pieces: list[str] = []
+        self._pieces = PackedList(str)
         self._size = 0  # Of the pieces together.
         self._fragments: dict[str, list[list[Json]]] = {field: [] for field in _FRAGMENT_FIELDS}
         self._message: Json = {}  # What goes back as it came.
