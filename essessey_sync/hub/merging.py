@@ -24,7 +24,7 @@ from essessey_sync.message.hiding import Hider
 from essessey_sync.stores.turns import TurnRecord, TurnStore
 
 _LIFETIME_SECONDS = 180.0, 300.0
-_MAX_EVENTS = 200_000  # A watch holds its events until it closes, so a busy one closes early.
+_MAX_NEW_EVENTS = 200_000  # A watch holds its events until it closes, so a busy one closes early.
 _OVERLAP_SECONDS = 2.0  # Between two looks for new turns, for a commit that was slow.
 _MAX_BLIND_SECONDS = 50.0  # The store tells of new turns for only a minute.
 _CLOCK_SECONDS = 10  # How far the hosts' clocks may differ.
@@ -55,9 +55,9 @@ class Merger:
         "_lock",
         "_members",
         "_seen",
+        "caught_up_with",
         "checked_at",
         "closes_at",
-        "has_caught_up",
         "log",
         "stream_key",
     )
@@ -68,7 +68,7 @@ class Merger:
         self.log = TurnLog("watch")
         self.closes_at = time.monotonic() + random.uniform(*_LIFETIME_SECONDS)
         self.checked_at = since  # It has been given every turn that began before then.
-        self.has_caught_up = False
+        self.caught_up_with: int | None = None  # How many events its first turns already had.
         self._lock = threading.Lock()  # Guards the two below, and keeps the log in order.
         self._seen: dict[str, None] = {}  # An empty set would take three times the memory.
         self._members: dict[TurnLog, _Member] = {}
@@ -96,7 +96,7 @@ class Merger:
     def catch_up(self, checked_at: float, passed_over: list[TurnRecord]) -> None:
         """Name the ended turns that a reconnect may repeat, which are no news to this reader."""
         with self._lock:
-            self.checked_at, self.has_caught_up = checked_at, True
+            self.checked_at, self.caught_up_with = checked_at, len(self.log.events)
             at = self._time()
             ended = [each.id for each in passed_over if each.ended_at >= at - _MAX_BLIND_SECONDS]
             self.log.append(Event(wire.PING, wire.payload(wire.PING, ended=ended), f"watch~{at}"))
@@ -167,8 +167,8 @@ class Watches:
                     continue
                 if stream_key in (None, record.stream_key):
                     passed_over.append(record)
-                if record.started_at > began - _MAX_BLIND_SECONDS:  # The store calls it new.
-                    merger.pass_over(record.id)
+                if record.started_at > began - _MAX_BLIND_SECONDS:
+                    merger.pass_over(record.id)  # Or `look_for_new_turns` would offer it.
         except BaseException:
             cursor.close()
             raise
@@ -199,9 +199,12 @@ class Watches:
             log = merger.log
             if log.ended or not log.readers:
                 return True
-            if merger.has_caught_up:
-                merger.checked_at = max(merger.checked_at, checked_at)
-            return now > merger.closes_at or len(log.events) > _MAX_EVENTS
+            if merger.caught_up_with is None:
+                return False
+            merger.checked_at = max(merger.checked_at, checked_at)
+            # A reconnect repeats the live turns, so closing for their length would never end.
+            new_events = len(log.events) - merger.caught_up_with
+            return now > merger.closes_at or new_events > _MAX_NEW_EVENTS
 
         self.close(is_finished)
 

@@ -1,6 +1,7 @@
 """Listing, limiting, watching and erasing an owner's turns. A second hub is another process."""
 
 import gc
+import threading
 import time
 from collections import defaultdict
 
@@ -147,6 +148,24 @@ class TestWatching:
         *_, last = hub.watch(owner=1).events()
         monkeypatch.setattr(merging, "_LIFETIME_SECONDS", (0, 0))
         assert {event.event for event in hub.watch(owner=1).events(last.id)} == {"ping"}
+
+    @in_memory
+    def test_a_turn_that_is_already_long_does_not_close_it(self, hub, monkeypatch):
+        monkeypatch.setattr(merging, "_MAX_NEW_EVENTS", 20)
+        has_written, may_end = threading.Event(), threading.Event()
+
+        def long_answer(pub):
+            for _ in range(50):
+                pub.text("word ")
+            has_written.set()
+            may_end.wait(20)
+
+        turn = hub.start(long_answer, owner=1)
+        assert has_written.wait(20)
+        with hub.watch(owner=1).events() as source:
+            hub.runtime().watches.close_finished()
+            may_end.set()
+            assert read_turns(source, 1)[0][turn.id].text == "word " * 50
 
     @in_memory
     def test_a_position_taken_earlier_brings_a_turn_that_has_ended_since(self, hub):
