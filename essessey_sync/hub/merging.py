@@ -99,7 +99,7 @@ class Merger:
             self.checked_at, self.caught_up_with = checked_at, len(self.log.events)
             at = self._time()
             ended = [each.id for each in passed_over if each.ended_at >= at - _MAX_BLIND_SECONDS]
-            self.log.append(Event(wire.PING, wire.payload(wire.PING, ended=ended), f"watch~{at}"))
+            self.log.append(Event(wire.PING, wire.payload(wire.PING, ended=ended), watch_id(at)))
 
     def close(self) -> None:
         self.ping()

@@ -15,7 +15,7 @@ from tests.message.events import arguments, block, call, delta, ending, start, s
 from tests.message.random_turns import random_turn, retried
 from tests.message.test_continuing import LOST, continued
 from tests.support.agent import Agent
-from tests.support.corpus import ROOT, provider_cases
+from tests.support.corpus import ROOT, bedrock_cases, provider_cases
 from tests.support.turns import published, rich_turn
 
 pytestmark = pytest.mark.slow
@@ -254,7 +254,7 @@ def test_the_time_grows_linearly_with_the_answer(page):
     assert milliseconds(6000) < 100 * milliseconds(300) + 1000
 
 
-@pytest.mark.parametrize("case", provider_cases())
+@pytest.mark.parametrize("case", [*provider_cases(), *bedrock_cases()])
 def test_they_agree_on_every_recording(in_browser, case):
     def produce(pub):
         with suppress(Exception):  # The turn then fails as it finishes.
