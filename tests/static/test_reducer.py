@@ -245,13 +245,19 @@ def test_a_stream_may_be_split_at_any_byte(page, line_end):
 
 
 def test_the_time_grows_linearly_with_the_answer(page):
-    def milliseconds(count):
+    def body(count):
         blocks = ([block(n, "text"), *[text(n, "word " * 5)] * 4, stop(n)] for n in range(count))
         events = [start(), *(event for events in blocks for event in events), *ending()]
-        body = b"".join(map(frame, events)).decode()
-        return min(page.evaluate(IN_PIECES, [body, 4096])[1] for _ in range(2))
+        return b"".join(map(frame, events)).decode()
 
-    assert milliseconds(6000) < 100 * milliseconds(300) + 1000
+    def milliseconds(body):
+        return page.evaluate(IN_PIECES, [body, 4096])[1]
+
+    short, long = body(400), body(4000)
+    # A busy machine can spoil one measurement, but quadratic work spoils them all.
+    assert any(
+        milliseconds(long) < 3 * sum(milliseconds(short) for _ in range(10)) for _ in range(5)
+    )
 
 
 @pytest.mark.parametrize("case", [*provider_cases(), *bedrock_cases()])
