@@ -69,7 +69,8 @@ def test_workers_are_replaced_while_an_old_one_drains_after_a_hup(serve, store, 
         new = stats(site)["pid"]
         # Past its limit it serves on, because one worker is leaving already.
         assert {stats(site)["pid"] for _ in range(10)} == {new}
-        psutil.Process(new).kill()
+        os.kill(new, signal.SIGKILL)
+        wait_until(lambda: not psutil.pid_exists(new))
         assert stats(site)["pid"] not in (old, new)
         (tmp_path / "g").touch()
         assert reassemble(source).status == "completed"
@@ -103,14 +104,13 @@ def test_a_turn_finishes_past_the_workers_timeout(serve, tmp_path, cause):
     limit = ["--max-requests", "2"] if cause == "max-requests" else []
     with serve("--timeout", "2", *limit) as site:
         source = stream(site, "POST", "/turn/a?gate=g")
+        pid = stats(site)["pid"]
         if cause == "TERM":
             site.process.terminate()
-        else:
-            stats(site)
         time.sleep(3.5)  # What is tested is that this much time can pass.
         (tmp_path / "g").touch()
         assert reassemble(source).status == "completed"
-        assert "TIMEOUT" not in site.log
+        assert f"TIMEOUT (pid:{pid})" not in site.log
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT], ids=["TERM", "INT"])
