@@ -47,10 +47,9 @@ IN_PIECES = """async ([text, size]) => {
     const pull = (stream) => stream.enqueue(bytes.subarray(at, (at += size)));
     const headers = { "Content-Type": "text/event-stream" };
     window.fetch = async () => new Response(new ReadableStream({ pull }), { headers });
-    const began = performance.now();
     const turn = await follow("/turn", { onChange: (turn) => turn.text.length }).done;
     window.fetch = plainFetch;
-    return [turn.text, performance.now() - began];
+    return turn.text;
 }"""
 GAP = b"retry: 1\n"
 FIELDS = "stream_id", "message_id", "model", "status", "stop_reason", "stop_sequence", "skipped"
@@ -241,23 +240,26 @@ def test_a_watch_sorts_turns_that_are_mixed_cut_off_and_repeated(in_browser):
 def test_a_stream_may_be_split_at_any_byte(page, line_end):
     body = "\ufeff: comment\n" + b"".join(map(frame, published(rich_turn))).decode()
     body = body.replace("data: {", "data:{\ndata: ").replace("\n", line_end)
-    assert page.evaluate(IN_PIECES, [body, 1])[0] == reassemble(published(rich_turn)).text
+    assert page.evaluate(IN_PIECES, [body, 1]) == reassemble(published(rich_turn)).text
 
 
 def test_the_time_grows_linearly_with_the_answer(page):
-    def body(count):
-        blocks = ([block(n, "text"), *[text(n, "word " * 5)] * 4, stop(n)] for n in range(count))
+    devtools = page.context.new_cdp_session(page)
+    devtools.send("Performance.enable")
+
+    def cpu_seconds():  # Unlike the clock's, they do not grow on a busy machine.
+        metrics = devtools.send("Performance.getMetrics")["metrics"]
+        return next(each["value"] for each in metrics if each["name"] == "ThreadTime")
+
+    def cost(count):
+        blocks = ([block(n, "text"), *[text(n, "word")] * 4, stop(n)] for n in range(count))
         events = [start(), *(event for events in blocks for event in events), *ending()]
-        return b"".join(map(frame, events)).decode()
+        began = cpu_seconds()
+        got = page.evaluate(IN_PIECES, [b"".join(map(frame, events)).decode(), 4096])
+        assert got == "word" * 4 * count
+        return cpu_seconds() - began
 
-    def milliseconds(body):
-        return page.evaluate(IN_PIECES, [body, 4096])[1]
-
-    short, long = body(400), body(4000)
-    # A busy machine can spoil one measurement, but quadratic work spoils them all.
-    assert any(
-        milliseconds(long) < 3 * sum(milliseconds(short) for _ in range(10)) for _ in range(5)
-    )
+    assert cost(6000) < 3 * 10 * cost(600)
 
 
 @pytest.mark.parametrize("case", [*provider_cases(), *bedrock_cases()])
