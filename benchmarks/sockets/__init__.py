@@ -1,0 +1,1 @@
+"""The sites and the client of the `sockets` suite."""
