@@ -100,6 +100,11 @@ def test_a_saved_message_is_drawn_without_what_is_hidden():
     assert not any(secret in Html().draw(saved, hide=hide) for secret in [*secrets, "Thinking"])
 
 
+def test_a_table_ends_at_a_row_that_has_fewer_characters_than_it_has_columns():
+    drawn = Html().markdown.render("|a" * 50 + "|\n" + "|-" * 50 + "|\n" + "|b" * 40 + "\nc" * 500)
+    assert drawn.count("<td>") == 50
+
+
 def test_a_paragraph_runs_the_way_of_most_of_its_words():
     drawn = Html().markdown.render("Python **היא** שפה\n\nI say שלום\n\n- Python هي لغة")
     assert re.findall(r'dir="(\w+)"', drawn) == ["rtl", "auto", "rtl"]

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from html import escape
+from itertools import takewhile
 from typing import Any
 
 from essessey_sync.core.extras import needs_extra
@@ -11,6 +12,7 @@ from essessey_sync.dialects.html.templates import LINK_ATTRIBUTES
 
 with needs_extra("html"):
     from markdown_it import MarkdownIt
+    from markdown_it.rules_block import StateBlock
     from markdown_it.rules_core import StateCore
     from markdown_it.token import Token
 
@@ -32,6 +34,8 @@ class SafeMarkdown(MarkdownIt):
     def __init__(self) -> None:
         super().__init__("js-default", {"breaks": True})
         self.disable("reference")  # One long address, cited many times, would multiply the bytes.
+        # A table ends at any line that would end a quote.
+        self.block.ruler.push("short_row", _is_too_short_a_row, {"alt": ["blockquote"]})
         self.core.ruler.push("direction", _set_directions)
         self.add_render_rule("link_open", _link_open)
         self.add_render_rule("image", _image_as_link)
@@ -45,6 +49,15 @@ class SafeMarkdown(MarkdownIt):
         """Return a `dir`. With "auto" alone, a Latin first word would turn a Hebrew sentence."""
         kinds = [] if text.isascii() else list(map(unicodedata.bidirectional, _initials(text)))
         return "rtl" if kinds.count("R") + kinds.count("AL") > kinds.count("L") else "auto"
+
+
+def _is_too_short_a_row(state: StateBlock, line: int, end: int, silent: bool) -> bool:
+    """Missing cells are filled in, so a few kilobytes of short rows could make megabytes."""
+    if state.parentType != "table":
+        return False
+    row_above = takewhile(lambda token: token.type != "tr_open", reversed(state.tokens))
+    columns = sum(token.type == "inline" for token in row_above)
+    return state.eMarks[line] - state.bMarks[line] < columns
 
 
 def _set_directions(state: StateCore) -> None:
