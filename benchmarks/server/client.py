@@ -68,8 +68,8 @@ class Crowd:
         for reader in self.readers:
             reader.socket.close()
 
-    def add(self, path):
-        reader = Reader(self._port, path)
+    def add(self, path, kind=Reader):
+        reader = kind(self._port, path)
         self.readers.append(reader)
         self._selector.register(reader.socket, selectors.EVENT_READ, reader)
         return reader
