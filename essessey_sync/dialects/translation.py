@@ -46,6 +46,8 @@ class Translation:
         self._translator = None if form.dialect is None else form.dialect.translator(reading)
 
     def feed(self, events: Sequence[Event]) -> Sequence[Event]:
+        if self._translator is None and self._hider is not None and not self._had:
+            return self._hider.feed(events)  # Spares each token a call.
         if not (self._had and events):
             return self._convert(events)
         # The hub's own error can take the place of events that the reader had from elsewhere.

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 from essessey_sync.core.event import Event
 from essessey_sync.errors import CannotResume
@@ -35,6 +35,12 @@ _resume_time = re.compile(r".*~([0-9]{1,12})").fullmatch
 def watch_id(at: float) -> str:
     """Return the id of a reader who has all of every turn that ended before that time."""
     return f"watch~{int(at)}"
+
+
+@lru_cache(maxsize=8)  # Watches that open in the same second then share their first events.
+def _ping(at: int, ended: tuple[str, ...] | None = None) -> Event:
+    more = {} if ended is None else {"ended": ended}
+    return Event(wire.PING, wire.payload(wire.PING, **more), watch_id(at))
 
 
 @dataclass(slots=True)
@@ -91,7 +97,7 @@ class Merger:
     def ping(self) -> None:
         """Give the reader an id to come back with."""
         with self._lock:
-            self.log.append(Event(wire.PING, wire.payload(wire.PING), watch_id(self._time())))
+            self.log.append(_ping(self._time()))
 
     def catch_up(self, checked_at: float, passed_over: list[TurnRecord]) -> None:
         """Name the ended turns that a reconnect may repeat, which are no news to this reader."""
@@ -99,7 +105,7 @@ class Merger:
             self.checked_at, self.caught_up_with = checked_at, len(self.log.events)
             at = self._time()
             ended = [each.id for each in passed_over if each.ended_at >= at - _MAX_BLIND_SECONDS]
-            self.log.append(Event(wire.PING, wire.payload(wire.PING, ended=ended), watch_id(at)))
+            self.log.append(_ping(at, tuple(ended)))
 
     def close(self) -> None:
         self.ping()

@@ -190,8 +190,12 @@ class View:
             self.close()  # A translator has state, so it cannot be tried again.
             raise
         self._progress = _Progress(before.parts, taken, before.length + len(translated), state)
-        if translated or state == "whole":
-            self.log.extend(translated, final=state == "whole")
+        if state == "whole":
+            self.log.extend(translated, final=True)
+        elif len(translated) == 1:  # As for most tokens. It costs less than `extend`.
+            self.log.append(translated[0])
+        elif translated:
+            self.log.extend(translated, final=False)
         return source, taken
 
     def _past(self, progress: _Progress, had: int) -> list[Event]:

@@ -22,10 +22,14 @@ class Hider:
         self._filter = BlockFilter(words)
         self._shown: dict[int, str | None] = {}  # By index, the type of a block's content deltas.
         self._opening_left = 0
+        self._shown_head: bytes | tuple[()] = ()  # How our deltas of the newest shown block begin.
 
     def feed(self, events: Iterable[Event]) -> list[Event]:
         kept = []
         for event in events:
+            if event.data.startswith(self._shown_head) and not self._opening_left:
+                kept.append(event)
+                continue
             try:
                 shown = self._delta(event) if event.event == BLOCK_DELTA else self._other(event)
             except (*NOT_JSON, LookupError, TypeError, AttributeError):
@@ -73,8 +77,10 @@ class Hider:
     def _start(self, index: int, block: dict[str, object]) -> dict[str, object]:
         if (stand_in := self._filter.stand_in(block)) is not None:
             self._shown.pop(index, None)
+            self._shown_head = ()
             return stand_in
-        self._shown[index] = wire.content_delta_type(block)
+        self._shown[index] = kind = wire.content_delta_type(block)
+        self._shown_head = wire.delta_template(index, kind)[0] if kind else ()
         return self._filter.cleaned(block)
 
 
