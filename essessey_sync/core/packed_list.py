@@ -22,6 +22,8 @@ T = TypeVar("T")
 PAGE_ITEMS = 64
 _FRESH_SECONDS = 0.5  # How long a full page stays unpacked. By then the store has it too.
 _LEAST_PAUSE_SECONDS = 0.1
+_WORK_SECONDS = 0.003  # Then it rests, or many full pages at once would hold up live tokens.
+_REST_SECONDS = 0.010
 _MAX_PAGE_BYTES = 1024 * 1024  # A larger page is no run of tokens, and is left as it is.
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -127,9 +129,13 @@ class _Packer:
             self._service.ensure_running()
 
     def _step(self) -> float:
+        rest_at = time.monotonic() + _WORK_SECONDS
         while self._waiting:
-            if (wait := self._waiting[0][0] - time.monotonic()) > 0:
+            now = time.monotonic()
+            if (wait := self._waiting[0][0] - now) > 0:
                 return max(wait, _LEAST_PAUSE_SECONDS)
+            if now > rest_at:
+                return _REST_SECONDS
             _, reference, start, stop = self._waiting.popleft()
             if (items := reference()) is not None:
                 items.pack(start, stop)

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 from essessey_sync.core.event import Event
@@ -25,10 +26,8 @@ _MAX_WRITE_BYTES = 4 * 1024 * 1024
 _LARGE_BACKLOG = 8192
 _BUSY_TURNS = 32
 _POSTPONE_SECONDS = 0.25
-_CROWDED_TURNS, _CROWDED_POSTPONE_SECONDS = (
-    400,
-    1.0,
-)  # So that one Redis carries many such processes.
+_CROWDED_TURNS = 400
+_CROWDED_SHARE = 0.25  # Of the postponed turns, how many a crowded process writes at a time.
 _MAX_RETRY_SECONDS = 0.2
 
 
@@ -71,7 +70,7 @@ class Replicator:
         self._next_renewal = 0.0
         self._stepped = threading.Condition()  # Wakes those who wait for the store.
         # The thread's own:
-        self._postponed: set[Replica] = set()
+        self._postponed: dict[Replica, None] = {}  # The oldest first.
         self._postponed_until = 0.0
         self._is_behind = False  # The last write left some of what was waiting.
         self._outage_began = math.inf  # Since when every write has failed.
@@ -208,12 +207,8 @@ class Replicator:
             self._next_renewal = now + self._settings.lease_term / 4
             due.update(dict.fromkeys(self.replicas))
         if now >= self._postponed_until:
-            is_crowded = len(self._entries) > _CROWDED_TURNS
-            self._postponed_until = now + (
-                _CROWDED_POSTPONE_SECONDS if is_crowded else _POSTPONE_SECONDS
-            )
-            due.update(dict.fromkeys(self._postponed))
-            self._postponed.clear()
+            self._postponed_until = now + _POSTPONE_SECONDS
+            due.update(dict.fromkeys(self._take_postponed()))
         self._is_behind = False
         batches = self._batches(due, renew)
         if batches:
@@ -223,6 +218,16 @@ class Replicator:
                     self._settle(replica, entry.listener, batch, refusals.get(batch.turn_id), now)
         return bool(batches)
 
+    def _take_postponed(self) -> list[Replica]:
+        """A crowd takes turns, which spares the store and keeps each write short."""
+        count = len(self._postponed)
+        if len(self._entries) > _CROWDED_TURNS:
+            count = math.ceil(len(self._entries) * _CROWDED_SHARE)
+        taken = list(islice(self._postponed, count))
+        for replica in taken:
+            del self._postponed[replica]
+        return taken
+
     def _batches(self, due: dict[Replica, None], renew: bool) -> dict[Replica, Batch]:
         batches = {}
         room = _MAX_WRITE_BYTES
@@ -231,7 +236,7 @@ class Replicator:
             if (entry := self._entries.get(replica)) is None:
                 continue
             if is_busy and replica.log.readers and replica.backlog and not replica.is_urgent:
-                self._postponed.add(replica)
+                self._postponed[replica] = None
             else:
                 replica.log.watch(entry.on_event)
             if renew or replica.backlog or replica.has_ending_to_write:

@@ -89,6 +89,7 @@ class PlainBody:
         "_tls",
         "_translating_errors",
         "descriptor",
+        "is_dense",
         "is_over",
         "may_hide_more",
         "timeout",
@@ -98,6 +99,7 @@ class PlainBody:
         self.descriptor = sock.fileno()
         self.timeout: float | None = response.request.extensions.get("timeout", {}).get("read")
         self.is_over = False
+        self.is_dense = False  # The last read found more than one TLS record waiting.
         self._failure: Exception | None = None
         self.may_hide_more = False  # Part of a TLS record may wait, which no selector would show.
         self._request = response.request
@@ -120,19 +122,22 @@ class PlainBody:
         """Return what came along with the headers."""
         return self._decode(self._parse())
 
-    def read(self, until_dry: bool = False) -> bytes | None:
+    def read(self, is_repeat: bool = False) -> bytes | None:
         """Return the next bytes, which may be none, or None if the socket has nothing.
 
-        A TLS socket gives one record at a time, and finding it dry costs as much as a read.
+        A TLS socket gives one record at a time, and finding it dry costs as much as a read. So it
+        is read dry only if it was just read, or if it had several records the last time.
         """
         raw = self._receive()
         if not raw:
             return b"" if self.is_over else None
-        if until_dry:
+        if is_repeat or self.is_dense:
+            self.is_dense = is_repeat
             for _ in range(_MAX_READS):
                 if len(raw) >= self._read_bytes or not (more := self._receive()):
                     break
                 raw += more
+                self.is_dense = True
         self.may_hide_more = self._decoder is not None and len(raw) >= self._read_bytes
         pieces, at = whole_chunks(raw) if self._between_chunks else ([], 0)
         if at == len(raw):

@@ -23,6 +23,7 @@ from essessey_sync.providers.plain_body import PlainBody
 logger = logging.getLogger(__name__)
 
 _MAX_FRAME_BYTES = 64 * 1024
+_MAX_UNWRITTEN_TURNS = 64  # In a long round, the first turns' readers do not wait for the last.
 _CHECK_SECONDS = 1.0  # How soon it notices a socket that was closed, of which no selector tells.
 _FAILURE_PAUSE_SECONDS = 0.1
 
@@ -72,6 +73,7 @@ class ReadingThread:
         # The thread's own:
         self._loans: dict[int, _Loan] = {}  # By descriptor.
         self._next_check = math.inf
+        self._after_round: deque[Callable[[], object]] = deque()
         start_thread("upstreams", self._loop)
 
     def read(self, body: PlainBody, reader: Reader) -> bool:
@@ -80,7 +82,7 @@ class ReadingThread:
         while not (data and reader.feed(data)):
             if body.is_over:
                 return False
-            if (ready := body.read(until_dry=True)) is not None:
+            if (ready := body.read(is_repeat=True)) is not None:
                 data = ready
                 continue
             loan = self._lend(_Loan(body, reader))
@@ -104,13 +106,11 @@ class ReadingThread:
         return loan
 
     def _loop(self) -> None:
-        after_round: deque[Callable[[], object]] = deque()
-        this_thread.after_round = after_round
+        this_thread.after_round = self._after_round
         while True:
             try:
                 next_round = self._read_round()
-                while after_round:
-                    after_round.popleft()()
+                self._write_to_readers()
                 if (pause := next_round - time.monotonic()) > 0:
                     time.sleep(pause)
             except Exception:
@@ -129,16 +129,24 @@ class ReadingThread:
                     continue
                 is_repeat, loan.heard_at = loan.heard_at == now, now
                 streams += not is_repeat
-                self._read_one(loan, is_repeat)
+                if not (is_repeat and loan.body.is_dense):  # That one was read dry.
+                    self._read_one(loan, is_repeat)
+                if len(self._after_round) >= _MAX_UNWRITTEN_TURNS:
+                    self._write_to_readers()
         self._take_requests(now)
         if now >= self._next_check:
             self._check_silent_ones(now)
         return now + pause_after(streams)
 
-    def _read_one(self, loan: _Loan, until_dry: bool) -> None:
+    def _write_to_readers(self) -> None:
+        calls = self._after_round
+        while calls:
+            calls.popleft()()
+
+    def _read_one(self, loan: _Loan, is_repeat: bool) -> None:
         body, reader = loan.body, loan.reader
         try:
-            data = body.read(until_dry)
+            data = body.read(is_repeat)
             if data is None:
                 return
             is_large = reader.held_bytes() + len(data) > _MAX_FRAME_BYTES
