@@ -13,6 +13,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from operator import attrgetter, itemgetter
 from typing import Protocol
 
 from essessey_sync.core.process import PerProcess
@@ -123,7 +124,10 @@ class ReadingThread:
         now, streams = time.monotonic(), 0
         # The second look finds the streams that have more than one TLS record waiting.
         for is_second_look in (False, True):
-            for key, _ in self._selector.select(0) if is_second_look else ready:
+            if is_second_look:
+                ready = self._selector.select(0)
+            # In a fixed order, or a stream could be first in one round and last in the next.
+            for key in sorted(map(itemgetter(0), ready), key=attrgetter("fd")):
                 if (loan := key.data) is None:
                     self._waker.reset()
                     continue
