@@ -133,7 +133,7 @@ def most_turns(make_server, rate):
             psutil.cpu_percent(percpu=True)
             if not start_turns(crowd, round(count), rate, timed_one_in=10, patience=10):
                 break
-            if not (keeps_up(crowd, rate) or keeps_up(crowd, rate)):  # The start may have lagged.
+            if not any(keeps_up(crowd, rate) for _ in range(4)):  # Starting leaves a backlog.
                 break
             kept, count = round(count), count * STEP
         busy = psutil.cpu_percent(percpu=True)
