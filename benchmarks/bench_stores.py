@@ -2,6 +2,8 @@
 
 import json
 import multiprocessing
+import os
+import signal
 import statistics
 import tempfile
 import time
@@ -92,7 +94,7 @@ class ByNotify:
     def produce(self, key, tokens):
         add = f"WITH _ AS (INSERT INTO {key} (data) VALUES (%s)) SELECT pg_notify('{key}', '')"
         for token in tokens:
-            self._db.execute(add, [model.payload(token).encode()])
+            self._db.execute(add, [model.payload(token)])
         self._db.execute(add, [b""])
 
 
@@ -100,7 +102,11 @@ def serve_as_producer(kind, url, pipe):
     contender = kind(url)
     for key, paced in iter(pipe.recv, None):
         start = time.process_time()
-        contender.produce(key, tokens(paced))
+        try:
+            contender.produce(key, tokens(paced))
+        except Exception:
+            os.kill(os.getppid(), signal.SIGINT)  # Or the reader would wait for ever.
+            raise
         pipe.send(time.process_time() - start)
 
 
