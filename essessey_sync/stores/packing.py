@@ -1,4 +1,4 @@
-"""How a chunk holds its events: as MessagePack, which is compressed once the turn has ended."""
+"""How a chunk holds its events: as MessagePack, which is compressed later."""
 
 import zlib
 from collections.abc import Sequence

@@ -201,12 +201,13 @@ class TableStore(TurnStore):
 
     def compact(self) -> bool:
         with self._step() as tables:
-            waiting = {turn.id: turn.packed for turn in tables.unpacked(_TURNS_PER_COMPACTION)}
+            turns = tables.unpacked(_TURNS_PER_COMPACTION)
+            waiting = {turn.id: (turn.created, turn.packed) for turn in turns}
         if not waiting:
             return False
         merged: dict[str, Chunk | None] = {}
         room = MERGE_BYTES
-        for turn_id, position in waiting.items():
+        for turn_id, (_, position) in waiting.items():
             with self._step() as tables:
                 chunks = tables.read({turn_id: position}, MERGE_BYTES).get(turn_id)
             # Between the steps, so that no writer waits for the compression.
@@ -216,7 +217,7 @@ class TableStore(TurnStore):
                 break
         with self._step(write=True) as tables:
             for turn in tables.rows(merged).values():
-                if turn.ending and turn.packed == waiting[turn.id]:  # Or another process was first.
+                if (turn.created, turn.packed) == waiting[turn.id]:  # Or another process was first.
                     _repack(tables, turn, merged[turn.id])
         with self._step() as tables:
             return bool(tables.unpacked(1))

@@ -89,7 +89,10 @@ class Tables(ABC):
 
     @abstractmethod
     def unpacked(self, limit: int) -> list[Row]:
-        """Return ended turns whose `packed` is below `LOST_POSITION`, and that have not expired."""
+        """Return ended turns whose `packed` is below `LOST_POSITION`, and that have not expired.
+
+        It may add live ones that have many events past `packed`.
+        """
 
     @abstractmethod
     def add(self, turn: Row) -> None: ...

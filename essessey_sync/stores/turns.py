@@ -275,7 +275,7 @@ class TurnStore(ABC):
 
     @abstractmethod
     def compact(self) -> bool:
-        """Repack the logs of some ended turns, in a short step. Returns whether there is more.
+        """Repack the logs of some turns, in a short step. Returns whether there is more.
 
         Every process calls this about once a second. Readers get the same events afterwards.
         """

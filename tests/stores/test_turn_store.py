@@ -9,7 +9,7 @@ import pytest
 
 from essessey_sync import Event, stores
 from essessey_sync.stores.packing import Chunk, pack_events, plain_size
-from essessey_sync.stores.turns import LOST_POSITION, TurnStore, key_for
+from essessey_sync.stores.turns import LOST_POSITION, Batch, TurnStore, key_for
 from tests.support.records import (
     ENDED_AT,
     INSTANT,
@@ -556,6 +556,21 @@ def test_a_long_turn_is_repacked_in_steps_by_several_while_others_read(store):
             break
     assert all(packer.result() for packer in packers)
     assert all(len(c.events) < plain_size(c.events) / 5 for c in store.read({"t1": 0})["t1"])
+
+
+@pytest.mark.parametrize("store_url", ["memory"], indirect=True)
+def test_in_memory_a_long_turn_is_repacked_while_it_is_live(store):
+    told = answer(3000)
+    start(store)
+    write_log(store, [told[n : n + 5] for n in range(0, 2000, 5)])
+    finish(store.compact)
+    assert sum(len(chunk.events) for chunk in store.read({"t1": 0})["t1"]) < 30 * 2000
+    assert replay(store, position=7) == (told[7:2000], "")
+    rest = Batch("t1", "me", False, 2000, len(told), pack_events(told[2000:]))
+    assert store.write([rest], LONG) == {}
+    end(store, at=len(told))
+    finish(store.compact)
+    assert replay(store)[0][:-1] == told
 
 
 def test_a_reaped_turn_with_no_events_is_left_as_it_is(store):

@@ -6,7 +6,7 @@ import time
 from bisect import bisect_right
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from itertools import count, islice, takewhile
+from itertools import chain, count, islice, takewhile
 from operator import attrgetter
 from typing import get_args
 
@@ -15,6 +15,8 @@ from essessey_sync.stores.tables import ERASED, NOTICE_SECONDS, Progress, Row, T
 from essessey_sync.stores.turns import LOST_POSITION, Chunk, Duty, Notices
 
 logger = logging.getLogger(__name__)
+
+_MAX_PLAIN_EVENTS = 1024  # Of a live turn. Here they take the room of the process that serves it.
 
 _stop = attrgetter("stop")
 
@@ -71,7 +73,8 @@ class MemoryTables(Tables):
         return [turn for turn in self._live.values() if turn.deadline < self.now]
 
     def unpacked(self, limit: int) -> list[Row]:
-        return list(islice(filter(self._is_kept, self._unpacked.values()), limit))
+        long = (t for t in self._live.values() if t.stored - t.packed > _MAX_PLAIN_EVENTS)
+        return list(islice(chain(filter(self._is_kept, self._unpacked.values()), long), limit))
 
     def add(self, turn: Row) -> None:
         turn.number = next(self._numbers)
