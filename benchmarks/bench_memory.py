@@ -10,7 +10,7 @@ from benchmarks.measure import table, tokens
 from essessey_sync import Hub, sse
 
 TOKENS = 50_000
-SETTLE_SECONDS = 1.5
+SETTLE_SECONDS = 3
 
 
 def bytes_per_token(store):

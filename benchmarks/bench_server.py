@@ -36,6 +36,15 @@ def delays(crowd, count):
     return found
 
 
+def cpu_once_idle(process):
+    """Wait for the work that a server has put off, which would count against the next workload."""
+    while True:
+        before = cpu_seconds(process)
+        time.sleep(1.1)
+        if cpu_seconds(process) - before < 0.02:
+            return before
+
+
 # Each workload yields the names of columns with their figures.
 
 
@@ -44,7 +53,10 @@ def one_fast_turn(port, process):
         before = cpu_seconds(process)
         reader = get(port, f"/fast?count={FAST_TOKENS}")
         yield "one fast turn, µs", (cpu_seconds(process) - before) * 1e6 / FAST_TOKENS
+    before = cpu_seconds(process)
     assert [text for text, _ in reader.tokens()] == list(model.fast(FAST_TOKENS))
+    later = cpu_once_idle(process) - before
+    yield "compressing it later", later * 1e6 / FAST_TOKENS / FAST_RUNS
 
 
 def sleeping_producers(port, process):
@@ -53,7 +65,7 @@ def sleeping_producers(port, process):
         crowd.add(f"/paced?count={PACED_TOKENS}")
         crowd.read_for(0.002)
     crowd.read_to_end()
-    spent = (cpu_seconds(process) - before) * 1e6
+    spent = (cpu_once_idle(process) - before) * 1e6
     yield f"{TURNS} sleeping producers, µs", spent / TURNS / PACED_TOKENS
     yield "their p99 delay, ms", percentile(delays(crowd, PACED_TOKENS), 99)
 
