@@ -11,13 +11,13 @@ demo: $(VENV)/.demo
 
 test: check
 	sh scripts/install-test-programs.sh
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 3 --dist worksteal
 
 test-lowest:
 	$(PYTHON) -m venv --clear .venv-lowest
 	$(PYTHON) scripts/lowest_versions.py > .venv-lowest/constraints.txt
 	.venv-lowest/bin/pip install --quiet -r requirements-dev.txt -c .venv-lowest/constraints.txt
-	.venv-lowest/bin/pytest -n 3 -m "not slow"
+	.venv-lowest/bin/pytest -n 3 --dist worksteal -m "not slow"
 
 check: $(VENV)/.dev
 	$(BIN)/ruff check .
