@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 _PAUSE_SECONDS_PER_STREAM = 0.001
-_MAX_PAUSE_SECONDS = 0.020
+_MAX_PAUSE_SECONDS = 0.010
 
 
 def pause_after(streams: int) -> float:

@@ -21,7 +21,7 @@ class Pacer:
     """On a quiet worker, the thread that makes an event writes it, which wakes no other thread.
 
     An event that comes hard on another is left to the pump, which then finds several ready. From
-    about a thousand events a second, the pump polls the active turns in rounds up to 20 ms apart.
+    about a thousand events a second, the pump polls the active turns in rounds up to 10 ms apart.
     Their producers then only append, and writes made back to back cost half as much as the same
     writes made from cold.
     """

@@ -54,8 +54,8 @@ def test_one_turn_is_delivered_at_once_and_its_next_events_do_not_wake_the_pump(
     assert turn.deliveries == ["watched", "polled", "watched"]
 
 
-@pytest.mark.parametrize(("count", "pause"), [(2, 0.002), (7, 0.007), (500, 0.020)])
-def test_the_pause_grows_with_the_active_turns_up_to_20_ms(bench, count, pause):
+@pytest.mark.parametrize(("count", "pause"), [(2, 0.002), (7, 0.007), (500, 0.010)])
+def test_the_pause_grows_with_the_active_turns_up_to_10_ms(bench, count, pause):
     turns = [Turn() for _ in range(count)]
     assert bench.round(turns) == pytest.approx(pause)
     bench.wakes.clear()
