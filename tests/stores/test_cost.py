@@ -1,11 +1,13 @@
 """What many readers cost a process and its store."""
 
 import threading
+from contextlib import ExitStack, closing
 
 import psutil
 import pytest
 
-from essessey_sync import Hub, reassemble
+from essessey_sync import Hub, InMemoryEventStore, reassemble
+from essessey_sync.hub import replicator
 from tests.support.lossy_proxy import LossyProxy
 from tests.support.turns import Gated
 from tests.support.waiting import in_thread, wait_until
@@ -79,3 +81,27 @@ def test_a_token_reaches_local_readers_while_the_store_is_silent_and_is_written_
         assert turn.result(30).status == "completed"
         hub.close()
     assert b"".join(proxy.requests).count(b"\r\nwrite\r\n") < 50
+
+
+def test_a_crowd_of_turns_is_written_a_few_at_a_time_and_none_is_left_out(monkeypatch):
+    monkeypatch.setattr(replicator, "_BUSY_TURNS", 0)
+    monkeypatch.setattr(replicator, "_CROWDED_TURNS", 0)
+    store, sizes, is_over = InMemoryEventStore(), [], threading.Event()
+    write = store.write
+    store.write = lambda batches, term: sizes.append(len(batches)) or write(batches, term)
+
+    def produce(pub):
+        while not is_over.wait(0.02):
+            pub.text("word ")
+
+    with closing(Hub(store, lease=3600)) as hub, ExitStack() as stack:
+        stack.callback(is_over.set)
+        turns = [hub.start(produce, owner=1) for _ in range(12)]
+        for turn in turns:
+            stack.enter_context(turn.events())
+        begun = len(sizes)
+        wait_until(lambda: len(sizes) > begun + 2)  # By then each has been postponed.
+        begun, before = len(sizes), {turn.id: 0 for turn in turns}
+        stored = {id: chunks[-1].stop for id, chunks in store.read(before).items()}
+        wait_until(lambda: len(store.read(stored)) == 12)
+        assert min(sizes[begun:]) <= 3  # A stalled producer can add itself to one write.
