@@ -136,6 +136,7 @@ def test_a_recovery_tells_the_model_the_result_of_an_approved_call(page, recipe)
         page.script.before_answer = lambda: None
         [run] = page.hub.runtime().runs.values()
         run.stop(HANDING_OVER)
+        run.wait(30)  # Another thread carries out the stop, and the answer must not overtake it.
 
     page.script.before_answer = lose_process
     answer_all(first)
@@ -143,6 +144,20 @@ def test_a_recovery_tells_the_model_the_result_of_an_approved_call(page, recipe)
     message = page.hub.get("s", owner=1).result(30)
     assert (message.status, len(message.tool_calls), page.refunds) == ("completed", 1, [7])
     assert page.script.told[0].endswith(results(message)[0])
+
+
+@each_recipe
+def test_a_recovery_just_after_the_runs_end_completes_and_repeats_no_call(page, recipe, stall):
+    def produce(pub, turn, run=page.names[recipe]):
+        run(pub, turn)
+        if turn.part == 2:
+            stall()
+
+    page.names[recipe] = produce
+    turn = answer_all(page.start(recipe))
+    assert stall.reached.wait(30)
+    message = lose_process_and_recover(page, turn)
+    assert (message.text, page.refunds) == ("Checking. Done.", [7])
 
 
 def test_answers_outlast_a_recovery_and_keep_their_types(make_hub, stall):
