@@ -2,7 +2,15 @@
 
 import time
 
-from benchmarks.bench_server import delays, measure, show
+from benchmarks.bench_server import (
+    IDLE_READERS,
+    PASSES,
+    READERS,
+    SHARED_TOKENS,
+    delays,
+    measure,
+    show,
+)
 from benchmarks.measure import cpu_seconds, percentile, table
 from benchmarks.server import model
 from benchmarks.server.client import Crowd, Reader, get
@@ -10,8 +18,6 @@ from benchmarks.server.running import module_server, on_its_own_core, two_cores
 from benchmarks.sockets.client import WebSocketReader
 from tests.support.servers import OUR_WORKER, gunicorn
 
-READERS, SHARED_TOKENS, PASSES = 1000, 50, 3
-IDLE_READERS = 10_000
 STREAMS, REQUESTS = 200, 400
 KINDS = {
     "sse": "SSE",

@@ -4,8 +4,8 @@ import socket
 import time
 
 from essessey_sync.ws.envelope import unwrap
+from essessey_sync.ws.frames import CLOSE, PING, PONG, TEXT
 
-_TEXT, _CLOSE, _PING, _PONG = 1, 8, 9, 10
 _HANDSHAKE = (
     "GET {} HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
     "Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
@@ -33,10 +33,10 @@ class WebSocketReader:
                 break
             opcode, payload = buffer[0] & 0x0F, buffer[start : start + size]
             buffer = buffer[start + size :]
-            if opcode == _TEXT:
+            if opcode == TEXT:
                 self._texts.append((came_at, payload))
             else:  # A mask of zeros leaves the payload as it is.
-                reply = {_PING: _PONG, _CLOSE: _CLOSE}[opcode]
+                reply = {PING: PONG, CLOSE: CLOSE}[opcode]
                 self.socket.sendall(bytes((0x80 | reply, 0x80 | size, 0, 0, 0, 0)) + payload)
         self._buffer = buffer
         return data

@@ -1,7 +1,6 @@
 """The same shared turn on `websockets` and uvloop, with its fastest call and no compression."""
 
 import asyncio
-import resource
 import sys
 from urllib.parse import parse_qs, urlsplit
 
@@ -45,6 +44,4 @@ async def main(port):
 
 
 if __name__ == "__main__":
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65_536), most))
     uvloop.run(main(int(sys.argv[1])))
