@@ -10,6 +10,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any, TypeVar, overload
 
 import msgspec
@@ -72,6 +73,8 @@ class PackedList(Sequence[T]):
     def __getitem__(self, at: slice) -> list[T]: ...
 
     def __getitem__(self, at: int | slice) -> T | list[T]:
+        if type(at) is int and type(item := self._items[at]) is not _Page:
+            return item  # type: ignore[no-any-return]
         places = range(self.length)[at]
         if isinstance(places, int):
             return self.between(places, places + 1)[0]
@@ -93,6 +96,11 @@ class PackedList(Sequence[T]):
                 found[at:end] = self._unpack(page)[skipped : skipped + end - at]
             at = end
         return found
+
+    def walk(self, start: int, stop: int) -> Iterator[T]:
+        """Like `between`, but a page is unpacked only when it is reached."""
+        edges = range(start - start % PAGE_ITEMS + PAGE_ITEMS, stop, PAGE_ITEMS)
+        return chain.from_iterable(map(self.between, chain([start], edges), chain(edges, [stop])))
 
     def pack(self, start: int, stop: int) -> None:
         """Compress the pages between these places, which are multiples of `PAGE_ITEMS`."""

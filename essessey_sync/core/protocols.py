@@ -7,8 +7,7 @@ from typing import Protocol, Self, runtime_checkable
 from essessey_sync.core.event import Event
 
 Encoder = Callable[[Event], bytes]
-Encoding = Callable[[], Encoder]
-"""Makes the encoder for one turn. It may keep state, so it is given each event once, in order."""
+"""Makes an event's frame. It keeps no state, since readers ask for any events, in any order."""
 
 BATCH_LIMIT = 4096
 
@@ -74,12 +73,8 @@ class WaitingSource(Closing):
             raise StopIteration
         return batch[0]
 
-    def encoded(self, encoding: Encoding) -> Callable[[float | None], bytes | None]:
-        """Return a function like `get_batch` that gives bytes, and None at the end.
-
-        A source that shares its events with other readers overrides this to encode them once.
-        """
-        encode = encoding()
+    def encoded(self, encode: Encoder) -> Callable[[float | None], bytes | None]:
+        """Return a function like `get_batch` that gives bytes, and None at the end."""
 
         def read(timeout: float | None) -> bytes | None:
             batch = self.get_batch(timeout)

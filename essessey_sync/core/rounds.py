@@ -7,7 +7,6 @@ processor's caches warm.
 import selectors
 import socket
 import threading
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -24,7 +23,7 @@ def pause_after(streams: int) -> float:
 
 
 class _ThisThread(threading.local):
-    after_round: deque[Callable[[], object]] | None = None
+    after_round: dict[Callable[[], object], None] | None = None
     """On a thread that publishes in rounds, what it is to call when the present one is over."""
 
 

@@ -50,7 +50,7 @@ class Audience:
     def add(self, connection: ReaderSocket) -> None:
         with self._lock:
             if not self.connections:
-                self._log.watch(self._on_event)
+                self._log.follow(self._on_event)
             self.connections[connection] = None
         self.resume(connection)
 
@@ -59,7 +59,7 @@ class Audience:
         with self._lock:
             del self.connections[connection]
             if not self.connections:
-                self._log.unwatch(self._on_event)
+                self._log.unfollow(self._on_event)
 
     def resume(self, connection: ReaderSocket) -> None:
         """Write to one connection, which may be behind."""
@@ -78,35 +78,41 @@ class Audience:
     def beat(self, now: float) -> None:
         if now - self._heard_at >= self._heartbeat:
             with self._lock:
-                self._write_to_all(HEARTBEAT, watch=False)
+                self._write_to_all(HEARTBEAT)
 
     def has_undelivered(self) -> bool:
         return self._log.events.length > self._delivered
 
     def deliver(self, *, watch: bool) -> None:
         with self._lock:
-            self._write_to_all(watch=watch)
+            if watch and self.connections:
+                self._log.follow(self._on_event)
+            self._write_to_all()
+        self._pacer.wrote()
 
     def _on_event(self) -> None:
         if (after_round := this_thread.after_round) is not None:
-            after_round.append(self._write_here)  # The log's writer has gathered events already.
+            after_round[self._write_here] = None  # The log's writer gathers events itself.
         elif self._pacer.is_busy():
-            self._pacer.defer(self)
+            self._leave_to_pump()
         else:
             self._write_here()
+            self._pacer.wrote()
+
+    def _leave_to_pump(self) -> None:
+        self._log.unfollow(self._on_event)
+        self._pacer.defer(self)
 
     def _write_here(self) -> None:
         if len(self.connections) > _MAX_INLINE_WRITES or not self._lock.acquire(False):
-            self._pacer.defer(self)
+            self._leave_to_pump()
             return
         try:
-            self._write_to_all(watch=True)
+            self._write_to_all()
         finally:
             self._lock.release()
 
-    def _write_to_all(self, filler: bytes = b"", *, watch: bool) -> None:
-        if watch and self.connections:
-            self._log.watch(self._on_event)
+    def _write_to_all(self, filler: bytes = b"") -> None:
         self._delivered = length = self._log.events.length
         all_heard = True
         for connection in self.connections:
@@ -115,6 +121,5 @@ class Audience:
                     all_heard = False
                 if connection.state is not LIVE:
                     self._on_change(connection)
-        self._pacer.wrote()
         if all_heard:
             self._heard_at = monotonic()

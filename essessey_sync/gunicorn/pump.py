@@ -9,12 +9,13 @@ from collections import deque
 from contextlib import suppress
 from heapq import heappop, heappush
 
+from essessey_sync.core.protocols import Encoder
 from essessey_sync.core.rounds import Waker
 from essessey_sync.core.threads import start_thread
 from essessey_sync.gunicorn.audience import Audience
 from essessey_sync.gunicorn.pacer import Pacer
 from essessey_sync.gunicorn.reader_socket import BEHIND, DONE, LIVE, ReaderSocket
-from essessey_sync.hub.turn_log import Rendering
+from essessey_sync.hub.turn_log import TurnLog
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class Pump:
         self._waker = Waker(self._selector)
         self._pacer = Pacer(self._waker.wake)
         # The thread's own:
-        self._audiences: dict[Rendering, Audience] = {}
+        self._audiences: dict[tuple[TurnLog, Encoder], Audience] = {}
         self._joined: dict[ReaderSocket, int] = {}  # With the events that each is registered for.
         self._waiting: set[ReaderSocket] = set()  # Those that are not live.
         self._timers: dict[int, list[weakref.ref[ReaderSocket]]] = {}  # By slot of time.
@@ -58,8 +59,6 @@ class Pump:
         """
         connection.cursor.taken_over = True
         self._held.add(connection)
-        # Or the next event's writer would encode what this reader skips.
-        connection.rendering.encode_until(connection.cursor.position)
         connection.begin()
         self._changed(connection)
         connection.log.note_read()
@@ -91,7 +90,7 @@ class Pump:
                 wait = 0
 
     def _on_ready(self, connection: ReaderSocket, events: int) -> None:
-        audience = self._audiences[connection.rendering]
+        audience = self._audiences[connection.log, connection.encode]
         if events & selectors.EVENT_READ and not audience.read(connection):
             self._close(connection)
         elif events & selectors.EVENT_WRITE:
@@ -100,7 +99,7 @@ class Pump:
             self._update(connection)
 
     def _resume(self, connection: ReaderSocket) -> None:
-        self._audiences[connection.rendering].resume(connection)
+        self._audiences[connection.log, connection.encode].resume(connection)
         self._update(connection)
 
     def _update(self, connection: ReaderSocket) -> None:
@@ -126,11 +125,11 @@ class Pump:
         self._check_interval = min(
             self._check_interval, connection.heartbeat / 2, connection.stall_timeout / 2
         )
-        if connection.rendering not in self._audiences:
+        if (connection.log, connection.encode) not in self._audiences:
             audience = Audience(connection.log, connection.heartbeat, self._pacer, self._changed)
-            self._audiences[connection.rendering] = audience
+            self._audiences[connection.log, connection.encode] = audience
         self._joined[connection] = 0
-        self._audiences[connection.rendering].add(connection)
+        self._audiences[connection.log, connection.encode].add(connection)
         self._set_timer(connection)
 
     def _set_timer(self, connection: ReaderSocket) -> None:
@@ -147,7 +146,7 @@ class Pump:
                 return due
             for reference in self._timers.pop(heappop(self._timer_slots)):
                 if (connection := reference()) is not None and connection in self._joined:
-                    self._audiences[connection.rendering].tick(connection, now)
+                    self._audiences[connection.log, connection.encode].tick(connection, now)
                     self._set_timer(connection)
                     self._update(connection)
         return math.inf
@@ -174,10 +173,10 @@ class Pump:
                 self._close(connection)
 
     def _close(self, connection: ReaderSocket) -> None:
-        audience = self._audiences[connection.rendering]
+        audience = self._audiences[connection.log, connection.encode]
         audience.remove(connection)
         if not audience.connections:
-            del self._audiences[connection.rendering]
+            del self._audiences[connection.log, connection.encode]
         del self._joined[connection]
         self._waiting.discard(connection)
         with suppress(KeyError):  # The selector refused it.

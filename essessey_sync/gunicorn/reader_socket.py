@@ -6,7 +6,7 @@ import socket
 from contextlib import suppress
 from time import monotonic
 
-from essessey_sync.core.protocols import Encoding
+from essessey_sync.core.protocols import Encoder
 from essessey_sync.errors import CannotResume
 from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.turn_log import TurnLog
@@ -36,15 +36,15 @@ class ReaderSocket:
         "_received",
         "_unsent",
         "cursor",
+        "encode",
         "log",
-        "rendering",
         "socket",
         "state",
         "waiting_since",
     )
 
     def __init__(
-        self, fd: int, chunked: bool, cursor: Cursor, log: TurnLog, encoding: Encoding
+        self, fd: int, chunked: bool, cursor: Cursor, log: TurnLog, encode: Encoder
     ) -> None:
         self.socket = socket.socket(fileno=fd)
         self.socket.setblocking(False)
@@ -52,7 +52,7 @@ class ReaderSocket:
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _KERNEL_BYTES)
         self.cursor = cursor
         self.log = log
-        self.rendering = log.rendering(encoding)
+        self.encode = encode
         self.state = LIVE
         self.waiting_since = 0.0  # Unless it is live: when it last made progress.
         self._chunked = chunked
@@ -89,7 +89,7 @@ class ReaderSocket:
         data = leftover = self._unsent
         try:
             if not leftover:
-                data = cursor.take_ready(self.rendering, _CHUNK_BYTES) or filler
+                data = cursor.take_ready(self.encode, _CHUNK_BYTES) or filler
                 if data and self._chunked:
                     data = b"%x\r\n%b\r\n" % (len(data), data)
                 if cursor.log is None:

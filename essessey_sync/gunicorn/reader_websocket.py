@@ -7,7 +7,7 @@ from essessey_sync.gunicorn.reader_socket import BEHIND, DONE, LIVE, ReaderSocke
 from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.settings import Settings
 from essessey_sync.hub.turn_log import TurnLog
-from essessey_sync.ws.frames import text_frames
+from essessey_sync.ws.frames import text_frame
 from essessey_sync.ws.protocol import State
 from essessey_sync.wsgi import close_codes
 from essessey_sync.wsgi.request import WebSocket
@@ -24,7 +24,7 @@ class ReaderWebSocket(ReaderSocket):
 
     def __init__(self, fd: int, websocket: WebSocket) -> None:
         cursor = websocket.cursor or _NO_CURSOR
-        super().__init__(fd, False, cursor, cursor.log or _NO_LOG, text_frames)
+        super().__init__(fd, False, cursor, cursor.log or _NO_LOG, text_frame)
         self._protocol = websocket.protocol
         self._farewell = websocket.farewell
         self._unsent = websocket.acceptance

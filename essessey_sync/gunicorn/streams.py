@@ -141,7 +141,7 @@ class Handover:
         with closing(swap):
             chunked = internals.send_stream_headers(self._start_response)
             body.detach()
-            connection = ReaderSocket(swap.take(), chunked, cursor, log, body.encoding)
+            connection = ReaderSocket(swap.take(), chunked, cursor, log, sse.frame)
         self._streams.pump.get().add(connection)
         return True
 

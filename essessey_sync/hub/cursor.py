@@ -5,10 +5,10 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
 from essessey_sync.core.event import Event
-from essessey_sync.core.protocols import BATCH_LIMIT, Encoding, WaitingSource
+from essessey_sync.core.protocols import BATCH_LIMIT, Encoder, WaitingSource
 from essessey_sync.errors import CannotResume
 from essessey_sync.hub.settings import Settings
-from essessey_sync.hub.turn_log import Rendering, TurnLog
+from essessey_sync.hub.turn_log import TurnLog
 
 _CHUNK_BYTES = 1024 * 1024
 
@@ -55,19 +55,19 @@ class Cursor(WaitingSource):
             self.close()
         return batch
 
-    def encoded(self, encoding: Encoding) -> Callable[[float | None], bytes | None]:
+    def encoded(self, encode: Encoder) -> Callable[[float | None], bytes | None]:
         def read(timeout: float | None) -> bytes | None:
             log = self._wait(timeout)
-            return None if log is None else self.take_ready(log.rendering(encoding), _CHUNK_BYTES)
+            return None if log is None else self.take_ready(encode, _CHUNK_BYTES)
 
         return read
 
-    def take_ready(self, rendering: Rendering, max_bytes: int) -> bytes:
+    def take_ready(self, encode: Encoder, max_bytes: int) -> bytes:
         """Return about `max_bytes` at most of what is ready, which may be nothing."""
         log = self.log
         if log is None or (log.events.length <= self.position and not self.has_news()):
             return b""
-        data, self.position = rendering.read(self.position, log.events.length, max_bytes)
+        data, self.position = log.frames(encode, self.position, log.events.length, max_bytes)
         if self.position == log.total:
             self.close()
         return data

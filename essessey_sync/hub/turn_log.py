@@ -3,21 +3,17 @@
 import logging
 import sys
 import threading
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 
 from essessey_sync.core.event import Event
 from essessey_sync.core.packed_list import PackedList
-from essessey_sync.core.protocols import Encoder, Encoding
+from essessey_sync.core.protocols import Encoder
 from essessey_sync.errors import CannotResume
 from essessey_sync.message.accumulator import Accumulator
 from essessey_sync.message.parsed import ParsedStream
 
 logger = logging.getLogger(__name__)
 
-_USUAL_FRAME_BYTES = 160
-_NOTHING_READ = -1, (b"", 0)
 _MAX_REMEMBERED_BYTES = 16 * 1024
 
 
@@ -31,9 +27,11 @@ class TurnLog:
         "__weakref__",
         "_at_first_read",
         "_ending_at",
+        "_followers",
+        "_framed",
+        "_last_frames",
         "_lock",
         "_message",
-        "_renderings",
         "_watchers",
         "cut_short",
         "events",
@@ -54,10 +52,13 @@ class TurnLog:
         self.readers = 0  # A hint: it still counts a cursor that was dropped without `close()`.
         self._at_first_read: Callable[[], None] | None = None
         self._ending_at = sys.maxsize
-        self._lock = threading.Lock()  # Lets nothing be added after the end.
+        self._lock = threading.Lock()  # Guards `_followers`, and lets nothing follow the end.
         self._message: _Message | None = None
         self._watchers: dict[Callable[[], object], bool] = {}
-        self._renderings: dict[Encoding, Rendering] = {}
+        self._followers: tuple[Callable[[], object], ...] = ()
+        self._framed = 0  # How far any reader has asked for frames.
+        # Several live readers all ask for the same.
+        self._last_frames: tuple[object, tuple[bytes, int]] = None, (b"", 0)
 
     @property
     def ended(self) -> bool:
@@ -82,6 +83,9 @@ class TurnLog:
                 self.events.append(event)
         if self._watchers:
             self.notify()
+        else:
+            for follower in self._followers:
+                follower()
 
     def extend(self, events: Sequence[Event], *, final: bool, cut_short: bool = False) -> None:
         with self._lock:
@@ -108,7 +112,19 @@ class TurnLog:
     def unwatch(self, callback: Callable[[], object]) -> None:
         self._watchers.pop(callback, None)
 
+    def follow(self, callback: Callable[[], object]) -> None:
+        """Like `watch`, but at every change. Unlike `watch`, it is slow for many callbacks."""
+        with self._lock:
+            if callback not in self._followers:
+                self._followers += (callback,)
+
+    def unfollow(self, callback: Callable[[], object]) -> None:
+        with self._lock:
+            self._followers = tuple(each for each in self._followers if each != callback)
+
     def notify(self) -> None:
+        for follower in self._followers:
+            follower()
         watchers = self._watchers
         for callback in watchers.copy():
             if watchers.pop(callback, False):
@@ -119,9 +135,36 @@ class TurnLog:
         self._message = message = self._message or _Message()
         return message.catch_up(self.events)
 
-    def rendering(self, encoding: Encoding) -> "Rendering":
-        found = self._renderings.get(encoding)
-        return found or self._renderings.setdefault(encoding, Rendering(self.events, encoding()))
+    def frames(self, encode: Encoder, start: int, stop: int, max_bytes: int) -> tuple[bytes, int]:
+        """Return frames from `start` on, until one passes `max_bytes` at most, and their stop."""
+        if start >= self._framed:  # So far it has one reader, for whom nothing need be kept.
+            self._framed = stop
+            return _frames(self.events, encode, start, stop, max_bytes)
+        asked = encode, start, stop
+        last_asked, found = self._last_frames
+        if last_asked != asked:
+            found = _frames(self.events, encode, start, stop, max_bytes)
+            if len(found[0]) <= _MAX_REMEMBERED_BYTES:
+                self._last_frames = asked, found
+        return found
+
+
+def _frames(
+    events: PackedList[Event], encode: Encoder, start: int, stop: int, max_bytes: int
+) -> tuple[bytes, int]:
+    frames: list[bytes] = []
+    try:
+        if stop - start == 1:
+            return encode(events[start]), stop
+        for event in events.walk(start, stop):
+            frames.append(frame := encode(event))
+            if (max_bytes := max_bytes - len(frame)) <= 0:
+                break
+    except Exception as failure:
+        if not frames:
+            logger.exception("An event could not be encoded, so a reader stops there.")
+            raise CannotResume("The turn has an event that cannot be encoded.") from failure
+    return b"".join(frames), start + len(frames)
 
 
 class _Message:
@@ -136,53 +179,3 @@ class _Message:
                 self._position += 1
                 self._accumulator.feed(event)
             return self._accumulator.snapshot()
-
-
-class Rendering:
-    """A log's events in one encoding, each encoded once for all readers."""
-
-    __slots__ = ("_encode", "_events", "_failed", "_frames", "_last_read", "_lock")
-
-    def __init__(self, events: PackedList[Event], encode: Encoder) -> None:
-        self._events = events
-        self._encode = encode
-        self._lock = threading.Lock()  # Gives the encoder each event once, in order.
-        self._frames = PackedList(bytes)
-        self._failed = False  # For good: the encoder has state, so it cannot be tried again.
-        self._last_read = _NOTHING_READ  # Several live readers all ask for the same.
-
-    def encode_until(self, stop: int) -> list[bytes]:
-        """Return the frames that this call has made."""
-        fresh: list[bytes] = []
-        with self._lock:
-            if not self._failed:
-                events = self._events.between(self._frames.length, min(stop, self._events.length))
-                try:
-                    fresh += map(self._encode, events)  # It keeps what came before a failure.
-                except Exception:
-                    self._failed = True
-                    logger.exception("An event could not be encoded, so its readers stop there.")
-                finally:
-                    self._frames.extend(fresh)
-        return fresh
-
-    def read(self, start: int, stop: int, max_bytes: int) -> tuple[bytes, int]:
-        """Return frames from `start` on, until one passes `max_bytes` at most, and their stop."""
-        last_start, found = self._last_read
-        if last_start == start and found[1] == stop:
-            return found
-        frames = self._frames
-        if stop - start > 1:
-            stop = min(stop, start + max_bytes // _USUAL_FRAME_BYTES + 1)
-        ready = self.encode_until(stop) if frames.length < stop else []
-        is_first = len(ready) == stop - start and not self._failed
-        if not is_first:
-            ready = frames.between(start, min(stop, frames.length))
-            if not ready:
-                raise CannotResume("The turn has an event that cannot be encoded.")
-        if len(ready) > 1:
-            del ready[bisect_left(list(accumulate(map(len, ready))), max_bytes) + 1 :]
-        found = b"".join(ready), start + len(ready)
-        if not is_first and len(found[0]) <= _MAX_REMEMBERED_BYTES:
-            self._last_read = start, found
-        return found

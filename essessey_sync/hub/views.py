@@ -8,15 +8,15 @@ from contextlib import suppress
 from functools import partial
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from essessey_sync.core.protocols import Encoder
 from essessey_sync.dialects.translation import Form
 from essessey_sync.errors import CannotResume, Unavailable
 from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.readers import Readers
 from essessey_sync.hub.settings import Settings
-from essessey_sync.hub.turn_log import Rendering, TurnLog
+from essessey_sync.hub.turn_log import TurnLog
 from essessey_sync.hub.view import Start, View
 from essessey_sync.message.publisher import Context
-from essessey_sync.sse.framing import frame
 
 NextLog = Callable[[str], TurnLog | None]
 """Returns the part that recovers a turn, or None if none will. Until then it raises."""
@@ -136,13 +136,13 @@ class _ViewCursor(Cursor):
         self._past = deque(start.past) if start.past else None
         self._then = start.position
 
-    def take_ready(self, rendering: Rendering, max_bytes: int) -> bytes:
+    def take_ready(self, encode: Encoder, max_bytes: int) -> bytes:
         past, log = self._past, self.log
         if past is None or log is None:
-            return super().take_ready(rendering, max_bytes)
+            return super().take_ready(encode, max_bytes)
         data = bytearray()
         while past and len(data) < max_bytes:
-            data += frame(past.popleft())  # Only a dialect has a past, and only SSE has dialects.
+            data += encode(past.popleft())
         if not past:
             self._past, self.position = None, self._then
             if self.position == log.total:

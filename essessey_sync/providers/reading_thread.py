@@ -74,7 +74,7 @@ class ReadingThread:
         # The thread's own:
         self._loans: dict[int, _Loan] = {}  # By descriptor.
         self._next_check = math.inf
-        self._after_round: deque[Callable[[], object]] = deque()
+        self._after_round: dict[Callable[[], object], None] = {}
         start_thread("upstreams", self._loop)
 
     def read(self, body: PlainBody, reader: Reader) -> bool:
@@ -143,9 +143,10 @@ class ReadingThread:
         return now + pause_after(streams)
 
     def _write_to_readers(self) -> None:
-        calls = self._after_round
-        while calls:
-            calls.popleft()()
+        calls = list(self._after_round)
+        self._after_round.clear()
+        for call in calls:
+            call()
 
     def _read_one(self, loan: _Loan, is_repeat: bool) -> None:
         body, reader = loan.body, loan.reader

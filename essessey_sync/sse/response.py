@@ -1,11 +1,10 @@
 """A source as the body of an HTTP response."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator
 
 from essessey_sync.core.event import Event
 from essessey_sync.core.memory import SliceSource
-from essessey_sync.core.protocols import Closing, Encoding, WaitingSource, close_if_closable
+from essessey_sync.core.protocols import Closing, WaitingSource, close_if_closable
 from essessey_sync.message.reassemble import check_event
 from essessey_sync.sse.framing import frame, frame_comment
 
@@ -19,23 +18,17 @@ HEARTBEAT_SECONDS = 15.0
 HEARTBEAT = frame_comment("keep-alive")
 
 
-def plain_frames() -> Callable[[Event], bytes]:
-    """The encoding of our own wire."""
-    return frame
-
-
 class Body(Closing):
     """A WSGI body. It is a class, not a generator, so that `close()` works before it starts."""
 
-    def __init__(self, source: Iterable[Event], heartbeat: float, encoding: Encoding) -> None:
+    def __init__(self, source: Iterable[Event], heartbeat: float) -> None:
         self.source = SliceSource(source) if isinstance(source, list | tuple) else source
         self.heartbeat = heartbeat
-        self.encoding = encoding
         self.started = False
         self.detached = False
         self._closed = False
         self._also_close: list[Callable[[], object]] = []
-        self._read = _reader(self.source, encoding)
+        self._read = _reader(self.source)
 
     def __iter__(self) -> Iterator[bytes]:
         return self
@@ -44,12 +37,8 @@ class Body(Closing):
         # The first read does not wait, because servers send the headers with the first bytes.
         timeout = self.heartbeat if self.started else 0
         self.started = True
-        deadline = time.monotonic() + timeout
-        while not self._closed and (chunk := self._read(timeout)) is not None:
-            if chunk:
-                return chunk
-            if (timeout := deadline - time.monotonic()) <= 0:  # Events can encode to nothing.
-                return HEARTBEAT
+        if not self._closed and (chunk := self._read(timeout)) is not None:
+            return chunk or HEARTBEAT
         close_if_closable(self.source)
         raise StopIteration
 
@@ -73,10 +62,10 @@ class Body(Closing):
                     self._also_close.pop()()
 
 
-def _reader(source: Iterable[Event], encoding: Encoding) -> Callable[[float], bytes | None]:
+def _reader(source: Iterable[Event]) -> Callable[[float], bytes | None]:
     """Return a function that gives the next chunk, a heartbeat after its timeout, or None."""
     if isinstance(source, WaitingSource):
-        read_ready = source.encoded(encoding)
+        read_ready = source.encoded(frame)
 
         def read_batch(timeout: float) -> bytes | None:
             try:
@@ -86,14 +75,14 @@ def _reader(source: Iterable[Event], encoding: Encoding) -> Callable[[float], by
 
         return read_batch
 
-    events, encode = iter(source), encoding()
+    events = iter(source)
 
     def read_one(timeout: float) -> bytes | None:
         if not timeout:  # A plain iterator cannot promise not to wait.
             return HEARTBEAT
         event = next(events, None)
         try:
-            return None if event is None else encode(event)
+            return None if event is None else frame(event)
         except AttributeError:
             check_event(event)
             raise
@@ -101,12 +90,7 @@ def _reader(source: Iterable[Event], encoding: Encoding) -> Callable[[float], by
     return read_one
 
 
-def body(
-    source: Iterable[Event],
-    *,
-    heartbeat: float = HEARTBEAT_SECONDS,
-    encoding: Encoding = plain_frames,
-) -> Body:
+def body(source: Iterable[Event], *, heartbeat: float = HEARTBEAT_SECONDS) -> Body:
     """Return the SSE body of `source`, which it closes at the end.
 
     The first bytes come at once, and all the events that are ready make one chunk. A source that
@@ -114,4 +98,4 @@ def body(
     """
     if heartbeat <= 0:
         raise ValueError("heartbeat must be a positive number of seconds.")
-    return Body(source, heartbeat, encoding)
+    return Body(source, heartbeat)

@@ -5,7 +5,6 @@ from itertools import cycle
 from operator import xor
 
 from essessey_sync.core.event import Event
-from essessey_sync.core.protocols import Encoder
 from essessey_sync.ws.envelope import wrap
 
 CONTINUATION, TEXT, BINARY, CLOSE, PING, PONG = 0, 1, 2, 8, 9, 10
@@ -29,12 +28,8 @@ def frame(opcode: int, payload: bytes = b"") -> bytes:
     return bytes((_FINAL | opcode, marker)) + size.to_bytes(_LENGTH_BYTES[marker]) + payload
 
 
-def text_frames() -> Encoder:
-    """The encoding of our own wire. A server masks nothing, so all readers get the same bytes."""
-    return _text_frame
-
-
-def _text_frame(event: Event) -> bytes:
+def text_frame(event: Event) -> bytes:
+    """A server masks nothing, so all readers get the same bytes."""
     return frame(TEXT, wrap(event).encode())
 
 

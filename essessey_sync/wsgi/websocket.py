@@ -17,7 +17,7 @@ from essessey_sync.message.hidden import Hide, hidden_words
 from essessey_sync.message.publisher import Context
 from essessey_sync.sse.response import HEARTBEAT_SECONDS
 from essessey_sync.ws import handshake
-from essessey_sync.ws.frames import text_frames
+from essessey_sync.ws.frames import text_frame
 from essessey_sync.ws.protocol import Close, Limits, ServerProtocol
 from essessey_sync.ws.server import PeerGone, ServerSocket
 from essessey_sync.wsgi import close_codes
@@ -135,8 +135,8 @@ class Upgrade:
 
 def _frame_reader(source: Iterable[Event]) -> Callable[[float], bytes | None]:
     if isinstance(source, WaitingSource):
-        return source.encoded(text_frames)
-    frames = map(text_frames(), source)
+        return source.encoded(text_frame)
+    frames = map(text_frame, source)
     return lambda timeout: next(frames, None)
 
 

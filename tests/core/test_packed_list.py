@@ -9,7 +9,7 @@ from essessey_sync.core import packed_list
 from essessey_sync.core.packed_list import PAGE_ITEMS, PackedList
 from essessey_sync.hub.outlet import Outlet
 from essessey_sync.hub.turn_log import TurnLog
-from essessey_sync.sse.response import plain_frames
+from essessey_sync.sse import frame
 from tests.support.waiting import wait_until
 
 
@@ -34,6 +34,8 @@ def test_it_reads_as_a_list_does_whichever_pages_are_packed(seed, monkeypatch):
         at = slice(start, chance.choice([stop, None]), chance.choice([None, None, 2, -1]))
         assert packed[at] == plain[at]
         assert packed[start % len(plain)] == plain[start % len(plain)]
+        first, last = sorted((start % len(plain), stop % len(plain)))
+        assert list(packed.walk(first, last)) == plain[first:last]
     with pytest.raises(IndexError):
         packed[len(plain)]
 
@@ -48,15 +50,15 @@ def test_a_page_that_cannot_be_packed_stays_as_it_is():
 def test_a_live_token_that_is_read_takes_under_120_bytes_and_replays_the_same(monkeypatch):
     monkeypatch.setattr(packed_list, "_FRESH_SECONDS", 0)
     count, log, digest = 5000, TurnLog("turn"), []
-    pub, rendering = Publisher(Outlet(log, 10**9)), log.rendering(plain_frames)
+    pub = Publisher(Outlet(log, 10**9))
     tracemalloc.start()
     try:
         for number in range(count):
             pub.text(f" word{number % 97}")
-        digest.append(hash(rendering.read(0, len(log.events), 10**9)[0]))
+        digest.append(hash(log.frames(frame, 0, len(log.events), 10**9)[0]))
         wait_until(lambda: tracemalloc.get_traced_memory()[0] < 120 * count)
     finally:
         tracemalloc.stop()
     wait_until(lambda: "essessey-packer" not in [each.name for each in threading.enumerate()])
-    assert [hash(rendering.read(0, len(log.events), 10**9)[0])] == digest
+    assert [hash(log.frames(frame, 0, len(log.events), 10**9)[0])] == digest
     assert log.snapshot().text == pub.snapshot().text

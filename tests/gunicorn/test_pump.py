@@ -11,20 +11,20 @@ from contextlib import ExitStack
 
 import pytest
 
-from essessey_sync import Event, sse
+from essessey_sync import Event
 from essessey_sync.gunicorn.pump import Pump
 from essessey_sync.gunicorn.reader_socket import ReaderSocket
 from essessey_sync.hub.cursor import Cursor
 from essessey_sync.hub.settings import Settings
 from essessey_sync.hub.turn_log import TurnLog
 from essessey_sync.sse.response import HEARTBEAT
-from tests.support.waiting import in_thread, wait_until
+from tests.support.waiting import wait_until
 
 END = Event("", b"end")
 
 
-def raw():
-    return lambda event: event.data
+def raw(event):
+    return event.data
 
 
 @pytest.fixture(scope="module")
@@ -45,13 +45,13 @@ def connect(pump, log):
     with ExitStack() as stack:
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
 
-        def make(position=0, encoding=raw, *, shared=False, **settings):
+        def make(position=0, encode=raw, *, shared=False, **settings):
             client = stack.enter_context(socket.create_connection(listener.getsockname(), 20))
             server = stack.enter_context(listener.accept()[0])
             server.setblocking(False)
             cursor = Cursor(log, position, Settings(**settings), lambda *_: None)
             fd = os.dup(server.fileno()) if shared else server.detach()
-            pump.add(ReaderSocket(fd, False, cursor, log, encoding))
+            pump.add(ReaderSocket(fd, False, cursor, log, encode))
             return client
 
         yield make
@@ -103,22 +103,10 @@ def test_a_reader_too_slow_to_wake_the_selector_is_not_taken_for_stalled(
 
 
 def test_an_encoder_that_fails_ends_every_reader_at_that_event(connect, log, caplog):
-    seen = []
-
-    def encode(event):
-        seen.append(event.data)
-        if seen == [b"a", b"b"]:
-            raise ValueError("only the first time")
-        return event.data
-
-    def encoding():
-        return encode
-
-    clients = [connect(encoding=encoding) for _ in range(3)]
-    log.extend([Event("", b"a"), Event("", b"b"), END], final=True)
+    clients = [connect(encode=lambda event: event.data.decode().encode()) for _ in range(3)]
+    log.extend([Event("", b"a"), Event("", b"\xff"), END], final=True)
     assert [rest(client) for client in clients] == [b"a"] * 3
-    assert seen == [b"a", b"b"]
-    assert len(caplog.records) == 1
+    assert "could not be encoded" in caplog.text
 
 
 def test_the_end_arrives_though_a_forked_child_has_the_descriptor(connect, log):
@@ -137,10 +125,11 @@ def test_a_client_that_is_still_sending_at_the_end_is_not_reset(connect, log):
 def test_a_producer_leaves_a_large_audience_to_the_pump(pump, connect, log):
     threads = set()
 
-    def encoding():
-        return lambda event: threads.add(threading.current_thread()) or event.data
+    def encode(event):
+        threads.add(threading.current_thread())
+        return event.data
 
-    clients = [connect(encoding=encoding) for _ in range(100)]
+    clients = [connect(encode=encode) for _ in range(100)]
     log.append(Event("", b"a"))
     for client in clients:
         while not client.recv(100).endswith(b"a"):
@@ -152,11 +141,26 @@ def test_a_producer_leaves_a_large_audience_to_the_pump(pump, connect, log):
     assert threading.current_thread() not in threads
 
 
-def test_what_a_resuming_reader_skips_is_encoded_on_its_own_request_thread(connect, log):
+def test_what_a_resuming_reader_skips_is_never_encoded(connect, log):
     seen = []
     log.extend([Event("", b"a")] * 5000, final=False)
-    connect(5000, lambda: lambda event: seen.append(event) or event.data)
-    assert len(seen) == 5000
+    client = connect(5000, lambda event: seen.append(event) or event.data)
+    log.extend([END], final=True)
+    assert (rest(client), seen) == (b"end", [END])
+
+
+def test_a_large_audience_shares_the_encoding_of_a_live_event(pump, connect, log):
+    seen = []
+
+    def encode(event):
+        seen.append(event)
+        return event.data
+
+    clients = [connect(encode=encode) for _ in range(50)]
+    wait_until(lambda: len(pump._joined) == 50)
+    log.extend([END], final=True)
+    assert {rest(client) for client in clients} == {b"end"}
+    assert len(seen) <= 2
 
 
 def test_a_connection_that_the_selector_refuses_is_closed(pump, connect, log, monkeypatch):
@@ -169,13 +173,3 @@ def test_a_connection_that_the_selector_refuses_is_closed(pump, connect, log, mo
     client = connect()
     log.extend([END], final=True)
     assert rest(client) == b"end"
-
-
-def test_a_stream_on_its_thread_also_gets_heartbeats_among_events_that_encode_to_nothing(log):
-    def encoding():
-        return lambda event: log.append(event) or b""  # There is always another.
-
-    log.append(Event("", b""))
-    cursor = Cursor(log, 0, Settings(), lambda *_: None)
-    with sse.body(cursor, heartbeat=0.01, encoding=encoding) as body:
-        assert in_thread(lambda: [next(body), next(body)]).result(20) == [HEARTBEAT] * 2
