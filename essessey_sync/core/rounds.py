@@ -4,7 +4,6 @@ Waking a thread costs more than the work on a token, and work done back to back 
 processor's caches warm.
 """
 
-import selectors
 import socket
 import threading
 from collections.abc import Callable
@@ -31,14 +30,16 @@ this_thread = _ThisThread()
 
 
 class Waker:
-    """Ends a selector's wait from any thread. Its key in the selector has no data."""
+    """Ends a selector's wait from any thread."""
 
-    def __init__(self, selector: selectors.BaseSelector) -> None:
+    def __init__(self) -> None:
         self._woken = False
         self._reader, self._writer = socket.socketpair()
         self._reader.setblocking(False)
         self._writer.setblocking(False)
-        selector.register(self._reader, selectors.EVENT_READ)
+
+    def fileno(self) -> int:
+        return self._reader.fileno()
 
     def wake(self) -> None:
         if not self._woken:
@@ -47,6 +48,6 @@ class Waker:
                 self._writer.send(b"!")
 
     def reset(self) -> None:
-        """Call this when its key is ready, and only then look for what there is to do."""
+        """Call this when it is readable, and only then look for what there is to do."""
         self._reader.recv(4096)
         self._woken = False

@@ -37,7 +37,8 @@ class Pump:
         self._held: set[ReaderSocket] = set()
         self._changes: deque[ReaderSocket] = deque()  # New, or no longer live.
         self._selector = selectors.DefaultSelector()
-        self._waker = Waker(self._selector)
+        self._waker = Waker()
+        self._selector.register(self._waker, selectors.EVENT_READ)
         self._pacer = Pacer(self._waker.wake)
         # The thread's own:
         self._audiences: dict[tuple[TurnLog, Encoder], Audience] = {}

@@ -1,7 +1,8 @@
 """Pulling from an async upstream, in one task on the process's event loop.
 
 The task publishes too, so that a token wakes no thread. But a sink that may block would stall
-every turn on the loop, so for such a publisher each item is handed to the producer's thread.
+every turn on the loop, so for such a publisher each item is handed to the producer's thread. So is
+a plain body as a whole, which the reading thread then reads for a third of the cost.
 """
 
 import asyncio
@@ -9,8 +10,9 @@ import inspect
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
 from concurrent.futures import CancelledError, Future
 from contextlib import AsyncExitStack, aclosing, suppress
+from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 from essessey_sync.core import loop
 from essessey_sync.errors import UpstreamError
@@ -26,7 +28,10 @@ from essessey_sync.providers.http_responses import (
     reads_body,
     refusal,
 )
+from essessey_sync.providers.lending import Keep, Lending, lending
 from essessey_sync.providers.upstream import Reader, logging_failure_to_close, refuse_if_finished
+
+T = TypeVar("T")
 
 
 def is_async(upstream: Any) -> bool:
@@ -44,14 +49,13 @@ def is_async(upstream: Any) -> bool:
 
 def read(pub: Publisher, upstream: Any, reader: Reader) -> None:
     """Feed `reader` until it has the whole answer or `upstream` ends. Close it in any case."""
-    source = _Source(pub, upstream)
+    producer = _ProducerThread()
+    source = _Source(pub, upstream, producer)
     try:
         loop.require_off_loop()
         reader.begin()
-        if pub.may_block:
-            _read_through_this_thread(pub, source, reader.feed)
-        else:
-            pub.run_async(source.read(reader.feed))
+        pub.raise_if_cancelled()
+        producer.work_for(pub, loop.submit(source.read(reader)))
     except CancelledError as failure:  # By the upstream itself: a stop is a `TurnCancelled`.
         raise UpstreamError(CUT_SHORT) from failure
     finally:
@@ -59,51 +63,80 @@ def read(pub: Publisher, upstream: Any, reader: Reader) -> None:
             loop.submit(source.discard())
 
 
-def _read_through_this_thread(
-    pub: Publisher, source: "_Source", feed: Callable[[Any], bool]
-) -> None:
-    handed: SimpleQueue[tuple[Any, Future[bool]] | None] = SimpleQueue()
+class _ProducerThread:
+    """While it waits for the task, it does the task's jobs that may block."""
 
-    def hand_over(item: Any) -> asyncio.Future[bool]:
-        answer: Future[bool] = Future()
-        handed.put((item, answer))
-        return asyncio.wrap_future(answer)
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
 
-    reading = loop.submit(source.read(hand_over))
-    reading.add_done_callback(lambda _: handed.put(None))
-    try:
-        with pub.on_cancel(reading.cancel):
-            for item, answer in iter(handed.get, None):
-                if answer.set_running_or_notify_cancel():
-                    try:
-                        answer.set_result(feed(item))
-                    except Exception as failure:
-                        answer.set_exception(failure)
-        pub.raise_if_cancelled()
-        reading.result()
-    finally:
-        reading.cancel()
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        self._jobs.put((job, answer := Future[T]()))
+        return answer
+
+    def work_for(self, pub: Publisher, task: Future[None]) -> None:
+        task.add_done_callback(lambda _: self._jobs.put(None))
+        try:
+            with pub.on_cancel(task.cancel):
+                for job, answer in iter(self._jobs.get, None):
+                    _do(job, answer)
+            pub.raise_if_cancelled()
+            task.result()
+        finally:
+            task.cancel()
+
+
+def _do(job: Callable[[], T], answer: Future[T]) -> None:
+    if answer.set_running_or_notify_cancel():
+        try:
+            answer.set_result(job())
+        except Exception as failure:
+            answer.set_exception(failure)
+        except BaseException:  # A signal's, which must not be raised on the loop too.
+            answer.set_exception(UpstreamError(CUT_SHORT))
+            raise
 
 
 class _Source:
     """Its coroutines run on the loop."""
 
-    def __init__(self, pub: Publisher, upstream: Any) -> None:
+    def __init__(self, pub: Publisher, upstream: Any, producer: _ProducerThread) -> None:
         self.taken = False  # A task has begun that will close the upstream.
         self._pub = pub
         self._upstream = upstream
+        self._producer = producer
         self._has_connection = False
 
-    async def read(self, feed: Callable[[Any], bool | asyncio.Future[bool]]) -> None:
+    async def read(self, reader: Reader) -> None:
         self.taken = True
         async with AsyncExitStack() as cleanup:
             cleanup.enter_context(tool_threads(self._pub.context))
             async with aclosing(self._items(cleanup)) as items:
                 async for item in items:
-                    ended = feed(item)
-                    if ended if isinstance(ended, bool) else await ended:
+                    if type(item) is Lending:
+                        await self._lend(item, reader)
+                    elif (
+                        await self._hand_over(item, reader)
+                        if self._pub.may_block
+                        else reader.feed(item)
+                    ):
                         await self._drain(items)
                         return
+
+    def _hand_over(self, item: Any, reader: Reader) -> asyncio.Future[bool]:
+        return asyncio.wrap_future(self._producer.submit(partial(reader.feed, item)))
+
+    async def _lend(self, lent: Lending, reader: Reader) -> None:
+        job = self._producer.submit(partial(lent.feed_to, reader))
+        done = asyncio.wrap_future(job)
+        try:
+            await asyncio.wait([done])
+        except asyncio.CancelledError:
+            if not job.cancel():  # The socket must not be closed while another thread reads it.
+                lent.body.hang_up()
+                with suppress(Exception):
+                    await done
+            raise
+        done.result()
 
     async def discard(self) -> None:
         if not self.taken:
@@ -127,8 +160,12 @@ class _Source:
             response = http_response(upstream)
             self._has_connection = response is not None
             items, keep = _open_items(upstream, response, cleanup)
+            is_body = upstream is response or reads_body(upstream, response)
             if is_refusal(upstream):
                 raise refusal(upstream, await _first_chunks(items))
+            if is_body and (lent := lending(self._pub, response, keep)):
+                yield lent
+                return
             async for item in items:
                 yield keep(item) if keep else item
 
@@ -152,7 +189,7 @@ def _is_readable(upstream: object) -> bool:
 
 def _open_items(
     upstream: Any, response: Any, cleanup: AsyncExitStack
-) -> tuple[AsyncIterable[Any], Callable[[bytes], bytes] | None]:
+) -> tuple[AsyncIterable[Any], Keep | None]:
     keep = None
     if hasattr(upstream, "aiter_bytes") or hasattr(upstream, "iter_bytes"):
         items = response.aiter_bytes()

@@ -1,76 +1,47 @@
-"""Reading an httpx response's body without blocking. Every use of httpx's internals for that.
+"""Reading an httpx response's body without blocking.
 
 httpx's own HTTP parser, h11, stays in charge of the body. It is only spared the chunks that come
 whole, and as it never learns of those, its state stays true and the connection can be used again.
 """
 
+import select
 import socket
 import ssl
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
-from types import FunctionType
 from typing import Any
 
+from essessey_sync.providers.httpx_layers import (
+    ERROR_TRANSLATORS,
+    RECORD_BYTES,
+    Connection,
+    connection_under,
+)
 from essessey_sync.sse.chunks import whole_chunks
 
-_READ_BYTES = 16 * 1024  # A whole TLS record, so that none of one waits unseen by a selector.
 _COMPRESSED_READ_BYTES = 4096  # This much can already stand for 4 MB.
 _MAX_READS = 64
-_PACKAGES = ("httpx", "httpx2", "httpcore", "httpcore2", "anthropic")
 _ENCODINGS = ("identity", "gzip", "deflate")  # Others can expand without a useful bound.
-_ERROR_TRANSLATOR = "ResponseBody"  # Anthropic's SDK adds it, to raise errors of its own.
-# From the response inwards: each object's class, the methods that a body passes through, and where
-# it keeps the next object.
-_LAYERS = (
-    ("Response", ("iter_bytes", "iter_raw"), "stream"),
-    (_ERROR_TRANSLATOR, ("__iter__",), "_body"),
-    ("BoundSyncStream", ("__iter__",), "_stream"),
-    ("ResponseStream", ("__iter__",), "_httpcore_stream"),
-    ("PoolByteStream", ("__iter__",), "_stream"),
-    ("HTTP11ConnectionByteStream", ("__iter__",), "_connection"),
-    ("HTTP11Connection", ("_receive_response_body", "_receive_event"), "_network_stream"),
-    ("SyncStream", ("read",), "_sock"),
-)
 _NOTHING_YET = (ssl.SSLWantReadError, BlockingIOError, ssl.SSLWantWriteError)
 _fileno = socket.socket.fileno
 
 
 def plain_body(response: Any) -> "PlainBody | None":
     """Take over the body if it is unread, chunked, and provably seen by nobody else."""
-    layers = [response]
-    for name, methods, inner in _LAYERS:
-        if _is_untouched(layers[-1], name, methods):
-            layers.append(getattr(layers[-1], inner, None))
-        elif name != _ERROR_TRANSLATOR:
-            return None
-    *_, connection, _, sock = layers
     with suppress(AttributeError, KeyError, RuntimeError):  # The internals have changed.
         if (
-            f"{type(sock).__module__}.{type(sock).__name__}" in ("socket.socket", "ssl.SSLSocket")
+            (connection := connection_under(response))
             and not (response.is_stream_consumed or response.is_closed)
             and response.headers.get("transfer-encoding") == "chunked"
             and response.headers.get("content-encoding", "identity") in _ENCODINGS
             and response.status_code == 200
             and response.request.method != "HEAD"
             and "trace" not in response.request.extensions
-            and type(connection._h11_state) is sys.modules["h11"].Connection
         ):
-            return PlainBody(response, connection._h11_state, sock)
+            return PlainBody(response, connection)
     return None
-
-
-def _is_untouched(layer: object, name: str, methods: tuple[str, ...]) -> bool:
-    kind = type(layer)
-    if kind.__name__ != name or kind.__module__.partition(".")[0] not in _PACKAGES:
-        return False
-    return all(
-        type(function := getattr(kind, method, None)) is FunctionType
-        and function.__globals__["__name__"].partition(".")[0] in _PACKAGES
-        and method not in getattr(layer, "__dict__", ())
-        for method in methods
-    )
 
 
 class PlainBody:
@@ -84,9 +55,9 @@ class PlainBody:
         "_httpx",
         "_parser",
         "_read_bytes",
+        "_recv",
         "_request",
         "_socket",
-        "_tls",
         "_translating_errors",
         "descriptor",
         "is_dense",
@@ -95,7 +66,8 @@ class PlainBody:
         "timeout",
     )
 
-    def __init__(self, response: Any, parser: Any, sock: socket.socket) -> None:
+    def __init__(self, response: Any, connection: Connection) -> None:
+        parser, sock, self._recv = connection
         self.descriptor = sock.fileno()
         self.timeout: float | None = response.request.extensions.get("timeout", {}).get("read")
         self.is_over = False
@@ -105,15 +77,15 @@ class PlainBody:
         self._request = response.request
         self._httpx = sys.modules[type(response).__module__.partition(".")[0]]
         self._h11 = sys.modules["h11"]
-        is_translated = type(response.stream).__name__ == _ERROR_TRANSLATOR
+        is_translated = type(response.stream).__name__ in ERROR_TRANSLATORS
         self._translating_errors = response.stream._reading if is_translated else nullcontext
         self._parser = parser
         self._between_chunks = not parser.trailing_data[0]  # And h11 holds no bytes.
         is_encoded = response.headers.get("content-encoding", "identity") != "identity"
         self._decoder = response._get_content_decoder() if is_encoded else None
-        self._read_bytes = _COMPRESSED_READ_BYTES if is_encoded else _READ_BYTES
+        # A whole TLS record, so that none of one waits unseen by a selector.
+        self._read_bytes = _COMPRESSED_READ_BYTES if is_encoded else RECORD_BYTES
         self._socket = sock
-        self._tls = response.extensions["network_stream"].get_extra_info("ssl_object")
         response.is_stream_consumed = True
         with suppress(OSError):  # It has been closed, as the first read will say.
             sock.setblocking(False)  # httpx sets a timeout of its own before each use.
@@ -164,16 +136,23 @@ class PlainBody:
     def drain(self, seconds: float) -> None:
         """Read to the end, so that the connection is used again, unless the host keeps it open."""
         deadline = time.monotonic() + seconds
+        waiting = select.poll()
+        waiting.register(self.descriptor, select.POLLIN)
+        while not self.is_over and (left := deadline - time.monotonic()) > 0:
+            if self.read() is None:
+                waiting.poll(left * 1000)
+
+    def hang_up(self) -> None:
+        """Make a read on another thread fail. Only for whoever has yet to close the response."""
         with suppress(OSError):
-            while not self.is_over and (left := deadline - time.monotonic()) > 0:
-                self._socket.settimeout(left)
-                self.read()
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def _receive(self) -> bytes:
         try:
-            # The TLS object is quicker than its socket, but would go on with a closed descriptor.
-            is_direct = self._tls is not None and _fileno(self._socket) >= 0
-            raw: bytes = (self._tls.read if is_direct else self._socket.recv)(self._read_bytes)
+            # A TLS object would go on with a closed descriptor, where its socket raises.
+            raw = (self._recv if _fileno(self._socket) >= 0 else self._socket.recv)(
+                self._read_bytes
+            )
         except _NOTHING_YET:
             return b""
         except ssl.SSLEOFError:

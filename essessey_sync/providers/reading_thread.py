@@ -7,19 +7,19 @@ in its socket: waking its producer would only add to the load of a process that 
 
 import logging
 import math
-import selectors
+import select
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from operator import attrgetter, itemgetter
 from typing import Protocol
 
 from essessey_sync.core.process import PerProcess
 from essessey_sync.core.rounds import Waker, pause_after, this_thread
 from essessey_sync.core.threads import start_thread
 from essessey_sync.providers.plain_body import PlainBody
+from essessey_sync.providers.shortcuts import Shortcut
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +38,9 @@ class Reader(Protocol):
     def held_bytes(self) -> int:
         """Return how many of the bytes wait for the end of their frame."""
 
+    def shortcut(self) -> Shortcut | None:
+        """Return what may be given bytes in place of `feed`, until that is next called."""
+
 
 class _Loan:
     __slots__ = (
@@ -48,12 +51,14 @@ class _Loan:
         "is_back",
         "patience",
         "reader",
+        "shortcut",
         "unfed",
     )
 
     def __init__(self, body: PlainBody, reader: Reader) -> None:
         self.body = body
         self.reader = reader
+        self.shortcut = reader.shortcut()
         self.patience = math.inf if body.timeout is None else body.timeout
         self.heard_at = 0.0
         # What it comes back with:
@@ -67,8 +72,11 @@ class ReadingThread:
     """The first plain upstream starts it. Nothing stops it, and a forked child starts its own."""
 
     def __init__(self) -> None:
-        self._selector = selectors.DefaultSelector()
-        self._waker = Waker(self._selector)
+        # Not `selectors`, whose own work would be a twentieth of a token's cost.
+        self._poller = select.epoll() if hasattr(select, "epoll") else select.poll()
+        self._poll_unit = 1 if hasattr(select, "epoll") else 1000
+        self._waker = Waker()
+        self._poller.register(self._waker, select.POLLIN)
         self._arrivals: deque[_Loan] = deque()
         self._recalled: deque[_Loan] = deque()
         # The thread's own:
@@ -120,23 +128,12 @@ class ReadingThread:
 
     def _read_round(self) -> float:
         """Wait for bytes, read them, and return when the next round may begin."""
-        ready = self._selector.select(self._next_check - time.monotonic() if self._loans else None)
-        now, streams = time.monotonic(), 0
+        wait = max(0.0, self._next_check - time.monotonic()) * self._poll_unit
+        ready = self._poller.poll(wait if self._loans else -1)
+        now = time.monotonic()
+        streams = self._read_each(ready, now)
         # The second look finds the streams that have more than one TLS record waiting.
-        for is_second_look in (False, True):
-            if is_second_look:
-                ready = self._selector.select(0)
-            # In a fixed order, or a stream could be first in one round and last in the next.
-            for key in sorted(map(itemgetter(0), ready), key=attrgetter("fd")):
-                if (loan := key.data) is None:
-                    self._waker.reset()
-                    continue
-                is_repeat, loan.heard_at = loan.heard_at == now, now
-                streams += not is_repeat
-                if not (is_repeat and loan.body.is_dense):  # That one was read dry.
-                    self._read_one(loan, is_repeat)
-                if len(self._after_round) >= _MAX_UNWRITTEN_TURNS:
-                    self._write_to_readers()
+        streams += self._read_each(self._poller.poll(0), now)
         self._take_requests(now)
         if now >= self._next_check:
             self._check_silent_ones(now)
@@ -148,19 +145,42 @@ class ReadingThread:
         for call in calls:
             call()
 
+    def _read_each(self, ready: list[tuple[int, int]], now: float) -> int:
+        """Returns how many of the streams are new to this round."""
+        loans, after_round, streams = self._loans, self._after_round, 0
+        ready.sort()  # Or a stream could be first in one round and last in the next.
+        for descriptor, _ in ready:
+            if (loan := loans.get(descriptor)) is None:
+                if descriptor == self._waker.fileno():
+                    self._waker.reset()
+            elif loan.heard_at != now:
+                loan.heard_at = now
+                streams += 1
+                self._read_one(loan, False)
+            elif not loan.body.is_dense:  # That one was read dry.
+                self._read_one(loan, True)
+            if len(after_round) >= _MAX_UNWRITTEN_TURNS:
+                self._write_to_readers()
+        return streams
+
     def _read_one(self, loan: _Loan, is_repeat: bool) -> None:
-        body, reader = loan.body, loan.reader
+        body = loan.body
         try:
             data = body.read(is_repeat)
             if data is None:
                 return
-            is_large = reader.held_bytes() + len(data) > _MAX_FRAME_BYTES
-            if body.is_over or body.may_hide_more or is_large:
-                loan.unfed = data
-            elif data and reader.feed(data):
-                loan.has_ended = True
-            else:
-                return
+            if not (body.is_over or body.may_hide_more or len(data) > _MAX_FRAME_BYTES):
+                if loan.shortcut is not None:
+                    data = loan.shortcut.take(data)
+                if not data:
+                    return
+                reader = loan.reader
+                if reader.held_bytes() + len(data) <= _MAX_FRAME_BYTES:
+                    loan.has_ended, data = reader.feed(data), b""
+                    if not loan.has_ended:
+                        loan.shortcut = reader.shortcut()
+                        return
+            loan.unfed = data
         except BaseException as failure:
             loan.failure = failure
         self._give_back(loan)
@@ -175,7 +195,7 @@ class ReadingThread:
             self._loans[descriptor], loan.heard_at = loan, now
             self._next_check = min(self._next_check, now + min(loan.patience, _CHECK_SECONDS))
             try:
-                self._selector.register(descriptor, selectors.EVENT_READ, loan)
+                self._poller.register(descriptor, select.POLLIN)
             except (OSError, ValueError) as failure:
                 loan.body.break_off(failure)
                 self._give_back(loan)
@@ -196,8 +216,8 @@ class ReadingThread:
     def _give_back(self, loan: _Loan) -> None:
         if self._loans.get(descriptor := loan.body.descriptor) is loan:
             del self._loans[descriptor]
-            with suppress(KeyError, ValueError):  # The selector refused it.
-                self._selector.unregister(descriptor)
+            with suppress(KeyError, OSError, ValueError):  # It was refused, or has been closed.
+                self._poller.unregister(descriptor)
         loan.is_back.set()
 
 
@@ -205,8 +225,8 @@ _shared = PerProcess(ReadingThread)
 
 
 def reading_thread() -> ReadingThread | None:
-    """Return it, unless there is no thread to be had or only `select()` to wait with."""
-    if selectors.DefaultSelector.__name__ != "SelectSelector":
+    """Return it, unless there is no thread to be had or no `poll()`, as on Windows."""
+    if hasattr(select, "poll"):
         with suppress(RuntimeError, OSError):
             return _shared.get()
     return None

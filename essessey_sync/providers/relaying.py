@@ -15,6 +15,7 @@ from essessey_sync.providers.agents import AgentReader, agent_reader, opens_on_l
 from essessey_sync.providers.failures import blaming_upstream
 from essessey_sync.providers.formats import format_named
 from essessey_sync.providers.round_reader import Round, RoundReader
+from essessey_sync.providers.shortcuts import Shortcut
 
 logger = logging.getLogger(__name__)
 
@@ -85,6 +86,10 @@ class Attempt:
     def held_bytes(self) -> int:
         """How many of the bytes that were fed wait for the end of their frame."""
         return self._reader.held_bytes() if type(self._reader) is RoundReader else 0
+
+    def shortcut(self) -> Shortcut | None:
+        """Return what may be given bytes in place of `feed`, until that is next called."""
+        return self._reader.shortcut if type(self._reader) is RoundReader else None
 
     def finish(self) -> Round:
         round = self._reader.finish()

@@ -54,10 +54,10 @@ class RoundReader:
         "_expected",
         "_misses",
         "_pub",
-        "_shortcut",
         "_skipped",
         "_translator",
         "_unrecognised",
+        "shortcut",
         "writer",
     )
 
@@ -67,8 +67,8 @@ class RoundReader:
         self._expected = format
         self._body = BodyParser()
         self._translator: Translator | None = None
-        self._shortcut: Shortcut | None = None
-        self._misses = 0  # How many chunks in a row a shortcut took nothing of.
+        self.shortcut: Shortcut | None = None
+        self._misses = 0  # How many shortcuts in a row took nothing.
         self._unrecognised = 0
         self._skipped = 0
         self._ended = False  # An end marker came.
@@ -76,13 +76,11 @@ class RoundReader:
 
     def feed(self, item: Any) -> bool:
         """Take the body's next bytes, or one decoded chunk. Returns whether the answer is over."""
-        if (shortcut := self._shortcut) is not None and type(item) is bytes:
-            rest = shortcut.take(item)
-            self._misses = self._misses + 1 if len(rest) == len(item) else 0
-            if not rest:
+        if (shortcut := self.shortcut) is not None and type(item) is bytes:
+            if not (item := shortcut.take(item)):
                 return False
-            item = rest
-        self._shortcut = None
+            self._misses = 0 if shortcut.was_used else self._misses + 1
+        self.shortcut = None
         self._pub.raise_if_cancelled()  # Keep-alives publish nothing, so nothing else would raise.
         if not isinstance(item, _BYTES):
             self._take(from_object(item))
@@ -96,11 +94,11 @@ class RoundReader:
             if self._ended:
                 return True
         if self._translator and self._misses < _MAX_MISSES and self._body.is_between_frames:
-            self._shortcut = self._translator.shortcut()
+            self.shortcut = self._translator.shortcut()
         return self._ended
 
     def held_bytes(self) -> int:
-        return self._body.held_bytes if self._shortcut is None else 0
+        return self._body.held_bytes
 
     def finish(self) -> Round:
         """End the round. Raises `UpstreamError` if the answer is not whole."""

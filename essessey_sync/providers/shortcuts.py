@@ -19,13 +19,14 @@ class Target(Protocol):
 class Shortcut:
     """Good until a frame goes the general way. `place` is what the frames call their block."""
 
-    __slots__ = ("_place", "_target")
+    __slots__ = ("_place", "_target", "was_used")
 
     head: ClassVar[bytes]  # What comes before a frame's JSON.
 
     def __init__(self, target: Target, place: object = None) -> None:
         self._target = target
         self._place = place
+        self.was_used = False
 
     def take(self, chunk: bytes) -> bytes:
         """Publish the usual frames at the start of `chunk`, and return the rest."""
@@ -44,7 +45,7 @@ class Shortcut:
             if not text:
                 break
             self._target.write(text)
-            at = stop + 2
+            self.was_used, at = True, stop + 2
             if at == len(chunk):
                 return b""
         return chunk[at:]

@@ -5,14 +5,14 @@ is all that tells some hosts' finished answers from cut-off ones, and they give 
 """
 
 import logging
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from itertools import islice
 from typing import Any, Protocol
 
 from essessey_sync.core.protocols import close_if_closable
 from essessey_sync.message.publisher import Publisher
-from essessey_sync.providers import response_socket
+from essessey_sync.providers import reading_thread
 from essessey_sync.providers.failures import FINISHED_RESPONSE, NotAStream, blaming_upstream
 from essessey_sync.providers.http_responses import (
     ERROR_CHUNKS,
@@ -22,22 +22,19 @@ from essessey_sync.providers.http_responses import (
     reads_body,
     refusal,
 )
-from essessey_sync.providers.plain_body import plain_body
-from essessey_sync.providers.reading_thread import reading_thread
+from essessey_sync.providers.lending import Keep, lending
 from essessey_sync.providers.response_socket import ResponseSocket
 from essessey_sync.sse.parser import file_chunks
 
 logger = logging.getLogger(__name__)
 
 
-class Reader(Protocol):
+class Reader(reading_thread.Reader, Protocol):
     """What an upstream's items are pushed to."""
 
     def begin(self) -> None: ...
 
-    def feed(self, item: Any) -> bool: ...
-
-    def held_bytes(self) -> int: ...
+    def feed(self, item: Any, /) -> bool: ...
 
 
 def read(pub: Publisher, upstream: Any, reader: Reader) -> None:
@@ -66,41 +63,24 @@ def logging_failure_to_close() -> Iterator[None]:
         logger.warning("Closing the provider's stream failed.", exc_info=True)
 
 
-class _Keeping:
-    """A reader whose chunks pass through `keep` first."""
-
-    def __init__(self, reader: Reader, keep: Callable[[bytes], bytes]) -> None:
-        self.begin, self.held_bytes = reader.begin, reader.held_bytes
-        self._reader, self._keep = reader, keep
-
-    def feed(self, item: bytes) -> bool:
-        return self._reader.feed(self._keep(item))
-
-
 class _Source:
     """An opened upstream. `cleanup` closes it, whether or not it was read."""
 
     def __init__(self, pub: Publisher, upstream: Any, cleanup: ExitStack) -> None:
         self._connection: ResponseSocket | None = None
         self._response: Any = None  # Set if the items are just the bytes of this httpx response.
-        self._keep: Callable[[bytes], bytes] | None = None
+        self._keep: Keep | None = None
         self._pub = pub
         self._cleanup = cleanup
         self._items = self._open(upstream)
 
     def feed_to(self, reader: Reader) -> None:
-        if self._keep is not None:
-            reader = _Keeping(reader, self._keep)
-        can_share = self._response is not None and not self._pub.may_block
-        if can_share and (shared := reading_thread()) and (body := plain_body(self._response)):
-            if shared.read(body, reader):
-                body.drain(response_socket.DRAIN_SECONDS)
-            else:
-                with blaming_upstream(self._pub):
-                    body.raise_if_failed()
+        if lent := lending(self._pub, self._response, self._keep):
+            lent.feed_to(reader)
             return
         items = self._cleanup.enter_context(closing(self._blamed_items()))
-        if any(map(reader.feed, items)) and self._connection is not None:
+        kept = map(self._keep, items) if self._keep else items
+        if any(map(reader.feed, kept)) and self._connection is not None:
             self._connection.drain(items)
 
     def _blamed_items(self) -> Generator[Any, None, None]:

@@ -1,12 +1,17 @@
 """The thread that reads plain upstreams, and the ordinary way, on real sockets."""
 
+import asyncio
+import inspect
 import random
+import select
 import signal
 import socket
+import ssl
 import struct
 import threading
 import zlib
-from contextlib import ExitStack, closing, suppress
+from contextlib import asynccontextmanager, closing, suppress
+from types import SimpleNamespace
 
 import anthropic
 import httpx
@@ -15,7 +20,9 @@ import openai
 import pytest
 
 from essessey_sync import Hub, InMemorySink, Publisher, TurnCancelled, UpstreamError
+from essessey_sync.core import loop
 from essessey_sync.providers import reading_thread, relay, response_socket
+from essessey_sync.providers.async_upstream import is_async as is_async_upstream
 from essessey_sync.providers.plain_body import PlainBody, plain_body
 from tests.providers.hosts import DONE, QUESTION, chunk, message, sse, text_block
 from tests.providers.loopback import chat_answer
@@ -66,21 +73,40 @@ def host(request, certificate):
     wait_until(lambda: is_lent(0))
 
 
+def done(result):
+    """Wait for what an async client returns."""
+    return loop.submit(result).result(20) if inspect.isawaitable(result) else result
+
+
+def close(thing):
+    is_async = isinstance(thing, httpx.AsyncClient | httpx2.AsyncClient) or is_async_upstream(thing)
+    done(thing.aclose() if is_async else thing.close())
+
+
+@pytest.fixture(params=["sync", "async"])
+def is_async(request):
+    return request.param == "async"
+
+
 @pytest.fixture
-def ask(host):
+def clients(host, is_async):
+    kind = "AsyncClient" if is_async else "Client"
+    made = {p: getattr(p, kind)(verify=host.verify, trust_env=False) for p in (httpx, httpx2)}
+    yield made
+    for client in made.values():
+        close(client)
+
+
+@pytest.fixture
+def ask(host, clients):
     """Returns a function that sends a request, and returns the response and the host's socket."""
-    with ExitStack() as stack:
-        clients = {
-            package: stack.enter_context(package.Client(verify=host.verify, trust_env=False))
-            for package in (httpx, httpx2)
-        }
 
-        def ask(package=httpx2, timeout=20, **options):
-            client = clients[package]
-            request = client.build_request("POST", host.url, json={}, timeout=timeout, **options)
-            return client.send(request, stream=True), host.asked()
+    def ask(package=httpx2, timeout=20, **options):
+        client = clients[package]
+        request = client.build_request("POST", host.url, json={}, timeout=timeout, **options)
+        return done(client.send(request, stream=True)), host.asked()
 
-        yield ask
+    return ask
 
 
 def wire(chance, gzip):
@@ -159,51 +185,52 @@ def test_both_ways_give_the_same_events_and_failure_wherever_the_bytes_are_cut(
     assert SHARED in threads or len(wanted[1]) <= 2
 
 
-def open_openai(host, http):
-    llm = openai.OpenAI(api_key="k", base_url=host.url, http_client=http)
+def open_openai(host, http, is_async):
+    kind = openai.AsyncOpenAI if is_async else openai.OpenAI
+    llm = kind(api_key="k", base_url=host.url, http_client=http)
     frames = [chunk(content="a"), chunk(content="b"), chunk("stop"), DONE]
-    return llm.chat.completions.create(model="m", messages=QUESTION, stream=True), frames, 1
+    return done(llm.chat.completions.create(model="m", messages=QUESTION, stream=True)), frames, 1
 
 
-def open_anthropic(host, http):
-    llm = anthropic.Anthropic(api_key="k", base_url=host.url, http_client=http)
+def open_anthropic(host, http, is_async):
+    kind = anthropic.AsyncAnthropic if is_async else anthropic.Anthropic
+    llm = kind(api_key="k", base_url=host.url, http_client=http)
     helper = llm.messages.stream(model="m", messages=QUESTION, max_tokens=9)
-    return helper.__enter__(), message(text_block("a", "b")), 3
+    stream = done(helper.__aenter__() if is_async else helper.__enter__())
+    return stream, message(text_block("a", "b")), 3
 
 
 @pytest.mark.parametrize("open_stream", [open_openai, open_anthropic])
 def test_an_sdks_stream_is_read_there_and_its_connection_is_used_again(
-    host, open_stream, monkeypatch
+    host, clients, is_async, open_stream, monkeypatch
 ):
     monkeypatch.setattr(response_socket, "DRAIN_SECONDS", 20)
-    with httpx2.Client(verify=host.verify, trust_env=False) as http:
-        for _ in range(2):
-            stream, frames, first = open_stream(host, http)
-            connection, sink = host.asked(), Spy()
-            pub = publisher(sink)
-            producer = in_thread(relay, pub, stream)
-            wait_until(is_lent)
-            connection.sendall(chunked(sse(*frames[:first])))
-            wait_until(lambda pub=pub: pub.snapshot().text == "a")
-            assert sink.threads[-1] == SHARED
-            connection.sendall(chunked(sse(*frames[first:])))
-            wait_until(lambda: is_lent(0))
-            connection.sendall(END)
-            assert producer.result(20).text == "ab"
-            if hasattr(stream, "get_final_text"):
-                assert stream.get_final_text() == "ab"
-            host.expect_another_request(connection)
+    for _ in range(2):
+        stream, frames, first = open_stream(host, clients[httpx2], is_async)
+        connection, sink = host.asked(), Spy()
+        pub = publisher(sink)
+        producer = in_thread(relay, pub, stream)
+        wait_until(is_lent)
+        connection.sendall(chunked(sse(*frames[:first])))
+        wait_until(lambda pub=pub: pub.snapshot().text == "a")
+        assert sink.threads[-1] == SHARED
+        connection.sendall(chunked(sse(*frames[first:])))
+        wait_until(lambda: is_lent(0))
+        connection.sendall(END)
+        assert producer.result(20).text == "ab"
+        if hasattr(stream, "get_final_text"):
+            assert done(stream.get_final_text()) == "ab"
+        host.expect_another_request(connection)
     assert len(host.connections) == 1
 
 
 @pytest.mark.parametrize("open_stream", [open_openai, open_anthropic])
-def test_a_hang_up_is_the_same_error_of_the_sdks_either_way(host, open_stream):
+def test_a_hang_up_is_the_same_error_of_the_sdks_either_way(host, clients, is_async, open_stream):
     failures = []
-    with httpx2.Client(verify=host.verify, trust_env=False) as http:
-        for shared in True, False:
-            stream, *_ = open_stream(host, http)
-            hang_up(host.asked())
-            failures.append(outcome(publisher(shared=shared), Spy(), stream))
+    for shared in True, False:
+        stream, *_ = open_stream(host, clients[httpx2], is_async)
+        hang_up(host.asked())
+        failures.append(outcome(publisher(shared=shared), Spy(), stream))
     assert failures[0] == failures[1]
     assert "failed with" in failures[0][0][0]
 
@@ -221,13 +248,18 @@ def test_a_hubs_turn_is_read_there_unless_it_has_the_users_sinks(ask, with_sink)
     assert SHARED not in sink.threads
 
 
-def test_a_body_that_anything_else_may_watch_is_left_alone(host, ask, monkeypatch):
+def test_a_body_that_anything_else_may_watch_is_left_alone(host, ask, is_async, monkeypatch):
+    a = "a" * is_async
     assert plain_body(ask()[0]) is not None
-    assert plain_body(ask(extensions={"trace": lambda *_: None})[0]) is None
+    assert (
+        plain_body(ask(extensions={"trace": lambda *_: asyncio.sleep(0) if is_async else None})[0])
+        is None
+    )
 
     patched, wrapped, begun = ask()[0], ask()[0], ask()[0]
-    patched.iter_raw = patched.iter_raw
-    wrapped.stream = type("BoundSyncStream", (type(wrapped.stream),), {})(wrapped.stream, 0)
+    setattr(patched, f"{a}iter_raw", getattr(patched, f"{a}iter_raw"))
+    kind = type(wrapped.stream)
+    wrapped.stream = type(kind.__name__, (kind,), {})(wrapped.stream, 0)
     begun.is_stream_consumed = True
     assert [plain_body(each) for each in (patched, wrapped, begun)] == [None] * 3
 
@@ -238,7 +270,7 @@ def test_a_body_that_anything_else_may_watch_is_left_alone(host, ask, monkeypatc
         assert plain_body(changed) is None
     assert not changed.is_stream_consumed
     with monkeypatch.context() as patch:
-        patch.setattr(httpx2.Response, "iter_bytes", lambda self: iter(()))
+        patch.setattr(httpx2.Response, f"{a}iter_bytes", lambda self: iter(()))
         assert plain_body(ask()[0]) is None
     for host.first in head("Content-Encoding: br"), b"HTTP/1.1 200 OK\r\n\r\n":
         assert plain_body(ask()[0]) is None
@@ -284,7 +316,7 @@ def test_a_signals_exception_takes_the_body_back(ask):
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert is_lent(0)
-    assert response.is_closed
+    wait_until(lambda: response.is_closed)
 
 
 def test_a_response_that_another_thread_closes_frees_its_producer(ask, monkeypatch):
@@ -292,7 +324,7 @@ def test_a_response_that_another_thread_closes_frees_its_producer(ask, monkeypat
     response, _ = ask(timeout=None)
     producer = in_thread(relay, publisher(), response)
     wait_until(is_lent)
-    response.close()
+    close(response)
     assert isinstance(producer.exception(20).__cause__, httpx2.ReadError)
 
 
@@ -300,7 +332,7 @@ def test_a_socket_that_is_closed_under_it_takes_nothing_from_the_next_with_its_n
     closed, _ = ask()
     first = in_thread(relay, publisher(), closed)
     wait_until(is_lent)
-    closed.close()
+    close(closed)
     response, connection = ask()
     second = in_thread(relay, publisher(), response)
     assert isinstance(first.exception(20), UpstreamError)
@@ -348,6 +380,7 @@ def test_a_flood_does_not_keep_another_stream_waiting(ask):
     finally:
         is_over.set()
         pubs[0].cancel()
+        hang_up(flooding)  # Or it could wait for room that a closed socket never makes.
     sender.exception(20)
 
 
@@ -358,3 +391,49 @@ def test_a_backlog_of_compressed_bytes_is_read_though_no_more_come(host, ask):
     wait_until(is_lent)
     connection.sendall(chunked(zlib.compress(sse(chunk("stop", content=words), DONE), wbits=31)))
     assert producer.result(20).text == words
+
+
+@pytest.mark.parametrize("is_async", [True])
+def test_a_task_that_cancels_itself_gets_its_body_back_before_it_closes_it(ask, is_async):
+    response, _ = ask()
+    tasks, lent_at_exit = [], []
+
+    @asynccontextmanager
+    async def opened():
+        tasks.append(asyncio.current_task())
+        try:
+            yield response
+        finally:
+            lent_at_exit.append(is_lent())
+
+    producer = in_thread(relay, publisher(), opened())
+    wait_until(is_lent)
+    tasks[0].get_loop().call_soon_threadsafe(tasks[0].cancel)
+    assert isinstance(producer.exception(20), UpstreamError)
+    assert lent_at_exit == [False]
+
+
+@pytest.mark.parametrize("host", ["tls"], indirect=True)
+def test_a_host_that_ends_tls_and_keeps_the_socket_open_is_not_waited_for(host, ask):
+    (response, connection), pub = ask(timeout=None), publisher()
+    producer = in_thread(relay, pub, response)
+    wait_until(is_lent)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)  # Both records come together.
+    connection.sendall(text("a"))
+    connection.setblocking(False)
+    with suppress(ssl.SSLWantReadError):
+        connection.unwrap()
+    assert isinstance(producer.exception(20), UpstreamError)
+    assert pub.snapshot().text == "a"
+
+
+def test_poll_serves_where_there_is_no_epoll(ask, monkeypatch):
+    monkeypatch.delattr(select, "epoll")
+    thread = reading_thread.ReadingThread()
+    monkeypatch.setattr(reading_thread, "_shared", SimpleNamespace(get=lambda: thread))
+    (silent, _), (response, connection) = ask(timeout=0.2), ask()
+    producer = in_thread(relay, publisher(), response)
+    wait_until(is_lent)
+    assert isinstance(in_thread(relay, publisher(), silent).exception(20), UpstreamError)
+    connection.sendall(text("a") + LAST)
+    assert producer.result(20).text == "a"
