@@ -30,6 +30,12 @@ _MAX_PAGE_BYTES = 1024 * 1024  # A larger page is no run of tokens, and is left 
 _encode = msgspec.msgpack.Encoder().encode
 
 
+def _compress(plain: bytes) -> bytes:
+    """zlib's usual tables take longer to clear than a page takes to compress."""
+    packer = zlib.compressobj(level=1, wbits=13, memLevel=6)
+    return packer.compress(plain) + packer.flush()
+
+
 class _Page(bytes):
     """Stands in the place of each of the items that it holds."""
 
@@ -93,7 +99,7 @@ class PackedList(Sequence[T]):
             skipped = (start + at) % PAGE_ITEMS
             end = min(at + PAGE_ITEMS - skipped, len(found))
             if type(page := found[at]) is _Page:
-                found[at:end] = self._unpack(page)[skipped : skipped + end - at]
+                found[at:end] = self._unpack(page, skipped, skipped + end - at)
             at = end
         return found
 
@@ -108,15 +114,15 @@ class PackedList(Sequence[T]):
             page = slice(at, at + PAGE_ITEMS)
             with suppress(TypeError, ValueError):  # What MessagePack cannot hold stays as it is.
                 if len(plain := _encode(self._items[page])) <= _MAX_PAGE_BYTES:
-                    self._items[page] = [_Page(zlib.compress(plain, 1))] * PAGE_ITEMS
+                    self._items[page] = [_Page(_compress(plain))] * PAGE_ITEMS
         self._opened = None, []
 
-    def _unpack(self, page: _Page) -> list[T]:
+    def _unpack(self, page: _Page, start: int, stop: int) -> list[T]:
         opened, items = self._opened
         if opened is not page:
             items = msgspec.msgpack.decode(zlib.decompress(page), type=list[self._kind])  # type: ignore[name-defined]
-            self._opened = page, items
-        return items
+        self._opened = (page, items) if stop < PAGE_ITEMS else (None, [])
+        return items[start:stop]
 
     def _pack_later(self) -> None:
         start, stop = self._page_ends - PAGE_ITEMS, self.length - self.length % PAGE_ITEMS

@@ -61,7 +61,7 @@ class Replica:
         count = min(length - start, self._batch_events) if with_events else 0
         packed = b""
         while count > 0:
-            packed = pack_events(self.log.events[start : start + count])
+            packed = pack_events(self.log.events.between(start, start + count))
             fitting = max(1, count * _BATCH_BYTES // len(packed))
             self._batch_events = min(fitting, _MAX_BATCH_EVENTS)
             if count <= 2 * fitting:

@@ -26,8 +26,9 @@ _MAX_WRITE_BYTES = 4 * 1024 * 1024
 _LARGE_BACKLOG = 8192
 _BUSY_TURNS = 32
 _POSTPONE_SECONDS = 0.25
-_CROWDED_TURNS = 400
-_CROWDED_SHARE = 0.25  # Of the postponed turns, how many a crowded process writes at a time.
+# How many postponed turns are written at a time: this many, or this share of all if that is more.
+_POSTPONED_TURNS = 100
+_POSTPONED_SHARE = 0.25
 _MAX_RETRY_SECONDS = 0.2
 
 
@@ -220,9 +221,7 @@ class Replicator:
 
     def _take_postponed(self) -> list[Replica]:
         """A crowd takes turns, which spares the store and keeps each write short."""
-        count = len(self._postponed)
-        if len(self._entries) > _CROWDED_TURNS:
-            count = math.ceil(len(self._entries) * _CROWDED_SHARE)
+        count = max(_POSTPONED_TURNS, math.ceil(len(self._entries) * _POSTPONED_SHARE))
         taken = list(islice(self._postponed, count))
         for replica in taken:
             del self._postponed[replica]

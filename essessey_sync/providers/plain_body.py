@@ -19,7 +19,7 @@ from essessey_sync.providers.httpx_layers import (
     Connection,
     connection_under,
 )
-from essessey_sync.sse.chunks import whole_chunks
+from essessey_sync.sse.chunks import only_chunk, whole_chunks
 
 _COMPRESSED_READ_BYTES = 4096  # This much can already stand for 4 MB.
 _MAX_READS = 64
@@ -110,10 +110,13 @@ class PlainBody:
                     break
                 raw += more
                 self.is_dense = True
-        self.may_hide_more = self._decoder is not None and len(raw) >= self._read_bytes
+        if self._decoder is not None:
+            self.may_hide_more = len(raw) >= self._read_bytes
+        elif self._between_chunks and (data := only_chunk(raw)):
+            return data
         pieces, at = whole_chunks(raw) if self._between_chunks else ([], 0)
         if at == len(raw):
-            return b"".join(pieces) if self._decoder is None else self._decode(pieces)
+            return self._decode(pieces)
         self._between_chunks = False
         self._parser.receive_data(raw[at:])
         return self._decode(pieces + self._parse())

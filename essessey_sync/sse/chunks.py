@@ -5,6 +5,12 @@ import re
 _size_line = re.compile(rb"([0-9a-fA-F]{1,8})\r\n").match
 
 
+def only_chunk(raw: bytes) -> bytes:
+    """Return the data if `raw` is just one chunk, as for most tokens, and otherwise nothing."""
+    data = raw.partition(b"\n")[2][:-2]
+    return data if raw == b"%x\r\n%b\r\n" % (len(data), data) else b""
+
+
 def whole_chunks(raw: bytes, at: int = 0) -> tuple[list[bytes], int]:
     """Return the data of the chunks that start at `at`, and where they stop.
 

@@ -85,7 +85,7 @@ def test_a_token_reaches_local_readers_while_the_store_is_silent_and_is_written_
 
 def test_a_crowd_of_turns_is_written_a_few_at_a_time_and_none_is_left_out(monkeypatch):
     monkeypatch.setattr(replicator, "_BUSY_TURNS", 0)
-    monkeypatch.setattr(replicator, "_CROWDED_TURNS", 0)
+    monkeypatch.setattr(replicator, "_POSTPONED_TURNS", 0)
     store, sizes, is_over = InMemoryEventStore(), [], threading.Event()
     write = store.write
     store.write = lambda batches, term: sizes.append(len(batches)) or write(batches, term)

@@ -16,7 +16,7 @@ from essessey_sync.stores.turns import LOST_POSITION, Chunk, Duty, Notices
 
 logger = logging.getLogger(__name__)
 
-_MAX_PLAIN_EVENTS = 1024  # Of a live turn. Here they take the room of the process that serves it.
+_MAX_PLAIN_EVENTS = 256  # Of a live turn. Here they take the room of the process that serves it.
 
 _stop = attrgetter("stop")
 
