@@ -13,7 +13,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Protocol
+from typing import Any, Protocol
 
 from essessey_sync.core.process import PerProcess
 from essessey_sync.core.rounds import Waker, pause_after, this_thread
@@ -73,8 +73,7 @@ class ReadingThread:
 
     def __init__(self) -> None:
         # Not `selectors`, whose own work would be a twentieth of a token's cost.
-        self._poller = select.epoll() if hasattr(select, "epoll") else select.poll()
-        self._poll_unit = 1 if hasattr(select, "epoll") else 1000
+        self._poller: Any = select.epoll() if hasattr(select, "epoll") else select.poll()
         self._waker = Waker()
         self._poller.register(self._waker, select.POLLIN)
         self._arrivals: deque[_Loan] = deque()
@@ -128,16 +127,24 @@ class ReadingThread:
 
     def _read_round(self) -> float:
         """Wait for bytes, read them, and return when the next round may begin."""
-        wait = max(0.0, self._next_check - time.monotonic()) * self._poll_unit
-        ready = self._poller.poll(wait if self._loans else -1)
+        ready = self._poll(max(0.0, self._next_check - time.monotonic()) if self._loans else -1)
         now = time.monotonic()
         streams = self._read_each(ready, now)
         # The second look finds the streams that have more than one TLS record waiting.
-        streams += self._read_each(self._poller.poll(0), now)
+        streams += self._read_each(self._poll(0), now)
         self._take_requests(now)
         if now >= self._next_check:
             self._check_silent_ones(now)
         return now + pause_after(streams)
+
+    def _poll(self, seconds: float) -> list[tuple[int, int]]:
+        """Return all that are ready, where epoll would by default stop at 1,023.
+
+        They come in a fixed order, or a stream could be first in one round and last in the next.
+        """
+        if type(self._poller).__name__ == "epoll":
+            return sorted(self._poller.poll(seconds, len(self._loans) + 1))
+        return sorted(self._poller.poll(seconds * 1000 if seconds >= 0 else None))
 
     def _write_to_readers(self) -> None:
         calls = list(self._after_round)
@@ -148,7 +155,6 @@ class ReadingThread:
     def _read_each(self, ready: list[tuple[int, int]], now: float) -> int:
         """Returns how many of the streams are new to this round."""
         loans, after_round, streams = self._loans, self._after_round, 0
-        ready.sort()  # Or a stream could be first in one round and last in the next.
         for descriptor, _ in ready:
             if (loan := loans.get(descriptor)) is None:
                 if descriptor == self._waker.fileno():
