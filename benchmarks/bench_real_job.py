@@ -25,10 +25,10 @@ from tests.support.certificates import self_signed
 from tests.support.servers import OUR_WORKER, gunicorn, redis_server
 
 TURNS, RATE, SECONDS = 300, 25, 3
-PASSES = 3
+PASSES = 5
 MAX_P99_MS = 100
-STEP = 1.25  # By how much the turns grow in the search for the most.
-FIRST_TOKENS_A_SECOND = 10_000  # Where that search starts.
+STEP = 1.1  # By how much the turns grow in the search for the most.
+FIRST_TOKENS_A_SECOND = 15_000  # Where that search starts.
 SEARCHED = ("ours, memory", "sse-starlette, aiohttp and json", "Starlette, aiohttp and msgspec")
 _find_stamps = re.compile(rb'"text":"(\d{15}) "').findall
 
@@ -53,6 +53,9 @@ def sites(env, redis):
         "sse-starlette, aiohttp and json": peer("no_sdk"),
         "Starlette, aiohttp and msgspec": peer("by_hand"),
         "Flask, a generator over OpenAI": partial(gunicorn, generator, threads=TURNS + 9, env=env),
+        "a bare loop of reads and sends": partial(
+            module_server, "benchmarks.real_job.bare", env=env
+        ),
     }
 
 

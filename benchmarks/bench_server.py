@@ -90,6 +90,14 @@ def one_shared_turn(port, process):
     yield "the readers' p99 delay, ms", percentile(delays(crowd, SHARED_TOKENS), 99)
 
 
+def empty_requests(port, process):
+    """What the framework and the server take from each reader before any stream begins."""
+    before = cpu_seconds(process)
+    for _ in range(READERS):
+        get(port, "/ping")
+    yield "an empty request, µs", (cpu_seconds(process) - before) * 1e6 / READERS
+
+
 def idle_readers(port, process):
     memory, threads = process.memory_info().rss, process.num_threads()
     crowd = gather(port, IDLE_READERS)
@@ -155,7 +163,7 @@ def main(words=(), passes=PASSES):
     with two_cores(), tempfile.TemporaryDirectory() as directory, redis_server(directory) as redis:
         everyone = sites(directory, redis)
         chosen = {name: everyone[name] for name in everyone if re.search("|".join(words), name)}
-        streaming = one_fast_turn, sleeping_producers, one_shared_turn
+        streaming = one_fast_turn, sleeping_producers, one_shared_turn, empty_requests
         show("CPU per event delivered", measure(chosen, streaming, passes))
         if not words:
             idle = {name: everyone[name] for name in ("our worker, Flask, memory", "sse-starlette")}

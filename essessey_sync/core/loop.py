@@ -8,6 +8,7 @@ Nothing stops it, and a forked child starts its own.
 import asyncio
 import inspect
 import logging
+import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
@@ -49,6 +50,7 @@ class _Loop:
         self.threads = _Threads(_MAX_THREADS, "essessey-async")
         self.loop.set_default_executor(self.threads)
         self._tasks: set[asyncio.Task[Any] | None] = set()  # A loop holds its tasks only weakly.
+        self.thread_id: int | None = None
         start_thread("loop", self._run)
 
     async def wait_for(self, awaitable: Awaitable[T]) -> T:
@@ -60,6 +62,7 @@ class _Loop:
             self._tasks.discard(task)
 
     def _run(self) -> None:
+        self.thread_id = threading.get_ident()
         while True:
             try:
                 self.loop.run_forever()
@@ -92,11 +95,8 @@ def threads() -> ThreadPoolExecutor:
 def require_off_loop() -> None:
     """Raise if this is the loop's own thread, where waiting for the loop would never end."""
     shared = _shared.peek()
-    try:
-        running = asyncio.get_running_loop()
-    except RuntimeError:
-        return
-    if shared is not None and running is shared.loop:
+    # Not `get_running_loop`, which under gevent gives the loop to every greenlet.
+    if shared is not None and shared.thread_id == threading.get_ident():
         raise RuntimeError(
             "This call waits for the event loop, and was made from async code on that loop. "
             "Use `await` there, or move the call to a thread with `asyncio.to_thread`."

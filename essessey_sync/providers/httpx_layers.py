@@ -108,15 +108,18 @@ def _name_of(thing: object) -> str:
 class _MemoryTLS:
     """An async client's TLS, which has no socket of its own and is handed the bytes."""
 
-    __slots__ = ("_incoming", "_socket", "_tls")
+    __slots__ = ("_failure", "_incoming", "_socket", "_tls")
 
     def __init__(self, sock: socket.socket, tls: ssl.SSLObject, incoming: ssl.MemoryBIO) -> None:
         self._socket = sock
         self._tls = tls
         self._incoming = incoming
+        self._failure: ssl.SSLError | None = None
 
     def read(self, size: int) -> bytes:
         """Decrypt all that `size` more bytes complete, since no selector would show the rest."""
+        if self._failure is not None:
+            raise self._failure
         incoming, data = self._incoming, b""
         if not incoming.pending and not incoming.write(self._socket.recv(size)):
             return b""
@@ -129,6 +132,10 @@ class _MemoryTLS:
             if data:
                 return data
             raise
-        with suppress(OSError):  # The host has ended TLS, so the next read must find an end too.
+        except ssl.SSLError as failure:
+            if not data:
+                raise
+            self._failure = failure  # The good records come first.
+        with suppress(OSError):  # TLS has ended, and this makes a selector ask for the next read.
             self._socket.shutdown(socket.SHUT_RD)
         return data

@@ -20,7 +20,8 @@ class Lending(NamedTuple):
 
     def feed_to(self, reader: Reader) -> None:
         """Sleep until `reader` has the whole answer, or the body ends."""
-        if self.thread.read(self.body, _Keeping(reader, self.keep) if self.keep else reader):
+        reader = _Keeping(reader, self.keep) if self.keep else reader
+        if self.thread.read(self.body, reader, self.pub.on_cancel):
             self.body.drain(response_socket.DRAIN_SECONDS)
         else:
             with blaming_upstream(self.pub):

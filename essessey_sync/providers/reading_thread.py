@@ -12,7 +12,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from typing import Any, Protocol
 
 from essessey_sync.core.process import PerProcess
@@ -27,6 +28,9 @@ _MAX_FRAME_BYTES = 64 * 1024
 _MAX_UNWRITTEN_TURNS = 64  # In a long round, the first turns' readers do not wait for the last.
 _CHECK_SECONDS = 1.0  # How soon it notices a socket that was closed, of which no selector tells.
 _FAILURE_PAUSE_SECONDS = 0.1
+
+OnCancel = Callable[[Callable[[], object]], AbstractContextManager[None]]
+"""`Publisher.on_cancel`, which raises once the turn has been stopped."""
 
 
 class Reader(Protocol):
@@ -84,7 +88,7 @@ class ReadingThread:
         self._after_round: dict[Callable[[], object], None] = {}
         start_thread("upstreams", self._loop)
 
-    def read(self, body: PlainBody, reader: Reader) -> bool:
+    def read(self, body: PlainBody, reader: Reader, on_cancel: OnCancel) -> bool:
         """Feed all of `body`, and return whether the answer ended before the body did."""
         data = body.read_first()
         while not (data and reader.feed(data)):
@@ -93,7 +97,7 @@ class ReadingThread:
             if (ready := body.read(is_repeat=True)) is not None:
                 data = ready
                 continue
-            loan = self._lend(_Loan(body, reader))
+            loan = self._lend(_Loan(body, reader), on_cancel)
             if loan.failure is not None:
                 raise loan.failure
             if loan.has_ended:
@@ -101,17 +105,21 @@ class ReadingThread:
             data = loan.unfed
         return True
 
-    def _lend(self, loan: _Loan) -> _Loan:
+    def _lend(self, loan: _Loan, on_cancel: OnCancel) -> _Loan:
         try:
             self._arrivals.append(loan)
             self._waker.wake()
-            loan.is_back.wait()
-        except BaseException:  # On a main thread, a signal's exception can come at any moment.
-            self._recalled.append(loan)
-            self._waker.wake()
+            with on_cancel(partial(self._recall, loan)):
+                loan.is_back.wait()
+        except BaseException:  # A stop, or on a main thread a signal's exception at any moment.
+            self._recall(loan)
             loan.is_back.wait()
             raise
         return loan
+
+    def _recall(self, loan: _Loan) -> None:
+        self._recalled.append(loan)
+        self._waker.wake()
 
     def _loop(self) -> None:
         this_thread.after_round = self._after_round

@@ -1,6 +1,8 @@
 """Async upstreams: where they are published, and how they are closed."""
 
 import asyncio
+import subprocess
+import sys
 import threading
 
 import httpx
@@ -141,3 +143,15 @@ def test_misuse_is_named(pub):
         relay(pub, asyncio.get_running_loop)
     with pytest.raises(RuntimeError, match="waits for the event loop"):
         pub.run_async(from_the_loop())
+
+
+def test_under_gevent_a_later_call_is_not_taken_for_one_from_the_loop():
+    program = """
+from gevent import monkey; monkey.patch_all()
+import asyncio
+from essessey_sync import InMemorySink, Publisher
+for number in range(2):
+    print(Publisher(InMemorySink()).run_async(asyncio.sleep(0, number)))
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60)
+    assert printed.split() == ["0", "1"]

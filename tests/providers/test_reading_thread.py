@@ -11,6 +11,7 @@ import struct
 import threading
 import zlib
 from contextlib import asynccontextmanager, closing, suppress
+from functools import partial
 from types import SimpleNamespace
 
 import anthropic
@@ -21,6 +22,7 @@ import pytest
 
 from essessey_sync import Hub, InMemorySink, Publisher, TurnCancelled, UpstreamError
 from essessey_sync.core import loop
+from essessey_sync.core.rounds import this_thread
 from essessey_sync.providers import reading_thread, relay, response_socket
 from essessey_sync.providers.async_upstream import is_async as is_async_upstream
 from essessey_sync.providers.plain_body import PlainBody, plain_body
@@ -437,3 +439,69 @@ def test_poll_serves_where_there_is_no_epoll(ask, monkeypatch):
     assert isinstance(in_thread(relay, publisher(), silent).exception(20), UpstreamError)
     connection.sendall(text("a") + LAST)
     assert producer.result(20).text == "a"
+
+
+def test_a_long_round_keeps_its_order_and_writes_before_it_has_read_everything(ask, monkeypatch):
+    monkeypatch.setattr(reading_thread, "_MAX_UNWRITTEN_TURNS", 2)
+    is_held, may_go_on, steps = threading.Event(), threading.Event(), []
+
+    def emit(descriptor, event):
+        if b"hold" in event.data:
+            this_thread.after_round[lambda: (is_held.set(), may_go_on.wait(20))] = None
+        elif b"word" in event.data:
+            steps.append(descriptor)
+            this_thread.after_round[lambda: steps.append("write")] = None
+
+    hosts, producers = {}, []
+    for _ in range(4):
+        response, connection = ask()
+        descriptor = response.extensions["network_stream"].get_extra_info("socket").fileno()
+        hosts[descriptor] = connection
+        sink = SimpleNamespace(emit=partial(emit, descriptor))
+        producers.append(in_thread(relay, publisher(sink), response))
+    wait_until(lambda: is_lent(4))
+    connection.sendall(text("hold"))
+    assert is_held.wait(20)
+    for descriptor in sorted(hosts, reverse=True):
+        hosts[descriptor].sendall(text("word"))
+        arrival = select.poll()
+        arrival.register(descriptor, select.POLLIN)
+        assert arrival.poll(20_000)
+    may_go_on.set()
+    wait_until(lambda: len(steps) == 8)
+    first, second, third, fourth = sorted(hosts)
+    assert steps == [first, second, "write", "write", third, fourth, "write", "write"]
+    for connection in hosts.values():
+        connection.sendall(LAST)
+    assert {each.result(20).stop_reason for each in producers} == {"end_turn"}
+
+
+@pytest.mark.parametrize("is_async", [True])
+def test_a_stop_frees_the_producer_though_other_code_blocks_the_loop(ask, is_async):
+    (response, _), pub, may_go_on = ask(), publisher(), threading.Event()
+    producer = in_thread(relay, pub, response)
+    wait_until(is_lent)
+
+    async def block():
+        pub.cancel()
+        may_go_on.wait(60)
+
+    loop.submit(block())
+    try:
+        assert isinstance(producer.exception(20), TurnCancelled)
+    finally:
+        may_go_on.set()
+    wait_until(lambda: response.is_closed)
+
+
+@pytest.mark.parametrize("host", ["tls"], indirect=True)
+def test_good_records_are_read_before_a_bad_one_that_came_with_them(host, ask):
+    (response, connection), pub = ask(timeout=None), publisher()
+    producer = in_thread(relay, pub, response)
+    wait_until(is_lent)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
+    connection.sendall(text("a"))
+    socket.socket.sendall(connection, b"This is no TLS record.")
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 0)
+    assert isinstance(producer.exception(20).__cause__, httpx2.ReadError)
+    assert pub.snapshot().text == "a"
