@@ -30,7 +30,7 @@ _MAX_PAGE_BYTES = 1024 * 1024  # A larger page is no run of tokens, and is left 
 _encode = msgspec.msgpack.Encoder().encode
 
 
-def _compress(plain: bytes) -> bytes:
+def compress(plain: bytes) -> bytes:
     """zlib's usual tables take longer to clear than a page takes to compress."""
     packer = zlib.compressobj(level=1, wbits=13, memLevel=6)
     return packer.compress(plain) + packer.flush()
@@ -114,7 +114,7 @@ class PackedList(Sequence[T]):
             page = slice(at, at + PAGE_ITEMS)
             with suppress(TypeError, ValueError):  # What MessagePack cannot hold stays as it is.
                 if len(plain := _encode(self._items[page])) <= _MAX_PAGE_BYTES:
-                    self._items[page] = [_Page(_compress(plain))] * PAGE_ITEMS
+                    self._items[page] = [_Page(compress(plain))] * PAGE_ITEMS
         self._opened = None, []
 
     def _unpack(self, page: _Page, start: int, stop: int) -> list[T]:

@@ -1,6 +1,5 @@
 """One turn's events in this process, shared by all its readers."""
 
-import logging
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -8,13 +7,9 @@ from collections.abc import Callable, Sequence
 from essessey_sync.core.event import Event
 from essessey_sync.core.packed_list import PackedList
 from essessey_sync.core.protocols import Encoder
-from essessey_sync.errors import CannotResume
+from essessey_sync.hub.frames import Frames, SharedFrames, make_frames
 from essessey_sync.message.accumulator import Accumulator
 from essessey_sync.message.parsed import ParsedStream
-
-logger = logging.getLogger(__name__)
-
-_MAX_REMEMBERED_BYTES = 16 * 1024
 
 
 class TurnLog:
@@ -29,9 +24,9 @@ class TurnLog:
         "_ending_at",
         "_followers",
         "_framed",
-        "_last_frames",
         "_lock",
         "_message",
+        "_shared",
         "_watchers",
         "cut_short",
         "events",
@@ -56,9 +51,8 @@ class TurnLog:
         self._message: _Message | None = None
         self._watchers: dict[Callable[[], object], bool] = {}
         self._followers: tuple[Callable[[], object], ...] = ()
-        self._framed = 0  # How far any reader has asked for frames.
-        # Several live readers all ask for the same.
-        self._last_frames: tuple[object, tuple[bytes, int]] = None, (b"", 0)
+        self._framed = 0  # How far any reader has been given frames.
+        self._shared: SharedFrames | None = None
 
     @property
     def ended(self) -> bool:
@@ -135,36 +129,14 @@ class TurnLog:
         self._message = message = self._message or _Message()
         return message.catch_up(self.events)
 
-    def frames(self, encode: Encoder, start: int, stop: int, max_bytes: int) -> tuple[bytes, int]:
-        """Return frames from `start` on, until one passes `max_bytes` at most, and their stop."""
-        if start >= self._framed:  # So far it has one reader, for whom nothing need be kept.
-            self._framed = stop
-            return _frames(self.events, encode, start, stop, max_bytes)
-        asked = encode, start, stop
-        last_asked, found = self._last_frames
-        if last_asked != asked:
-            found = _frames(self.events, encode, start, stop, max_bytes)
-            if len(found[0]) <= _MAX_REMEMBERED_BYTES:
-                self._last_frames = asked, found
-        return found
-
-
-def _frames(
-    events: PackedList[Event], encode: Encoder, start: int, stop: int, max_bytes: int
-) -> tuple[bytes, int]:
-    frames: list[bytes] = []
-    try:
-        if stop - start == 1:
-            return encode(events[start]), stop
-        for event in events.walk(start, stop):
-            frames.append(frame := encode(event))
-            if (max_bytes := max_bytes - len(frame)) <= 0:
-                break
-    except Exception as failure:
-        if not frames:
-            logger.exception("An event could not be encoded, so a reader stops there.")
-            raise CannotResume("The turn has an event that cannot be encoded.") from failure
-    return b"".join(frames), start + len(frames)
+    def frames(self, encode: Encoder, start: int, stop: int, max_bytes: int) -> Frames:
+        """Return about `max_bytes` at most. Nothing is kept until a second reader asks."""
+        if start >= self._framed:
+            found = make_frames(self.events, encode, start, stop, max_bytes)
+            self._framed = found[1]
+            return found
+        self._shared = shared = self._shared or SharedFrames(self.events)
+        return shared.read(encode, start, stop, max_bytes)
 
 
 class _Message:
