@@ -2,7 +2,7 @@
 
 The task publishes too, so that a token wakes no thread. But a sink that may block would stall
 every turn on the loop, so for such a publisher each item is handed to the producer's thread. So is
-a plain body as a whole, which the reading thread then reads for a third of the cost.
+a plain body as a whole, which the reading thread then reads for far less.
 """
 
 import asyncio
