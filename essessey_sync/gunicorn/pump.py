@@ -91,7 +91,7 @@ class Pump:
                 wait = 0
 
     def _on_ready(self, connection: ReaderSocket, events: int) -> None:
-        audience = self._audiences[connection.log, connection.encode]
+        audience = self._audiences[_audience_key(connection)]
         if events & selectors.EVENT_READ and not audience.read(connection):
             self._close(connection)
         elif events & selectors.EVENT_WRITE:
@@ -100,7 +100,7 @@ class Pump:
             self._update(connection)
 
     def _resume(self, connection: ReaderSocket) -> None:
-        self._audiences[connection.log, connection.encode].resume(connection)
+        self._audiences[_audience_key(connection)].resume(connection)
         self._update(connection)
 
     def _update(self, connection: ReaderSocket) -> None:
@@ -126,11 +126,11 @@ class Pump:
         self._check_interval = min(
             self._check_interval, connection.heartbeat / 2, connection.stall_timeout / 2
         )
-        if (connection.log, connection.encode) not in self._audiences:
+        if _audience_key(connection) not in self._audiences:
             audience = Audience(connection.log, connection.heartbeat, self._pacer, self._changed)
-            self._audiences[connection.log, connection.encode] = audience
+            self._audiences[_audience_key(connection)] = audience
         self._joined[connection] = 0
-        self._audiences[connection.log, connection.encode].add(connection)
+        self._audiences[_audience_key(connection)].add(connection)
         self._set_timer(connection)
 
     def _set_timer(self, connection: ReaderSocket) -> None:
@@ -147,7 +147,7 @@ class Pump:
                 return due
             for reference in self._timers.pop(heappop(self._timer_slots)):
                 if (connection := reference()) is not None and connection in self._joined:
-                    self._audiences[connection.log, connection.encode].tick(connection, now)
+                    self._audiences[_audience_key(connection)].tick(connection, now)
                     self._set_timer(connection)
                     self._update(connection)
         return math.inf
@@ -174,13 +174,17 @@ class Pump:
                 self._close(connection)
 
     def _close(self, connection: ReaderSocket) -> None:
-        audience = self._audiences[connection.log, connection.encode]
+        audience = self._audiences[_audience_key(connection)]
         audience.remove(connection)
         if not audience.connections:
-            del self._audiences[connection.log, connection.encode]
+            del self._audiences[_audience_key(connection)]
         del self._joined[connection]
         self._waiting.discard(connection)
         with suppress(KeyError):  # The selector refused it.
             self._selector.unregister(connection.socket)
         connection.close()
         self._held.remove(connection)
+
+
+def _audience_key(connection: ReaderSocket) -> tuple[TurnLog, Encoder]:
+    return connection.log, connection.encode

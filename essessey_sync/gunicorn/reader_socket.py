@@ -14,9 +14,8 @@ from essessey_sync.sse.response import HEARTBEAT
 
 logger = logging.getLogger(__name__)
 
-_CHUNK_BYTES = (
-    64 * 1024
-)  # With one more event or a few tokens, the most that a stalled reader holds.
+# With one more event or a few tokens, the most that a stalled reader holds.
+_CHUNK_BYTES = 64 * 1024
 _KERNEL_BYTES = 128 * 1024  # Unsent. By default the kernel takes megabytes for each socket.
 _MAX_RECEIVED_BYTES = 16 * 1024 * 1024  # Of a request body that the view did not read.
 

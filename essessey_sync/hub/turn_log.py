@@ -75,11 +75,8 @@ class TurnLog:
         with self._lock:
             if self.events.length < self.total:
                 self.events.append(event)
-        if self._watchers:
+        if self._followers or self._watchers:
             self.notify()
-        else:
-            for follower in self._followers:
-                follower()
 
     def extend(self, events: Sequence[Event], *, final: bool, cut_short: bool = False) -> None:
         with self._lock:
@@ -119,10 +116,10 @@ class TurnLog:
     def notify(self) -> None:
         for follower in self._followers:
             follower()
-        watchers = self._watchers
-        for callback in watchers.copy():
-            if watchers.pop(callback, False):
-                callback()
+        if watchers := self._watchers:
+            for callback in watchers.copy():
+                if watchers.pop(callback, False):
+                    callback()
 
     def snapshot(self) -> ParsedStream:
         """Return the message so far. It reads only the events that are new since the last time."""

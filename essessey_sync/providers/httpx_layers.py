@@ -47,12 +47,12 @@ class Connection(NamedTuple):
 
 
 def connection_under(response: Any) -> Connection | None:
-    """None unless each layer is the library's own, unchanged. Call it where the client runs."""
-    with suppress(AttributeError, KeyError, RuntimeError):  # The internals have changed.
-        found = _sync_connection(response) or _async_connection(response)
-        if found and type(found.parser) is sys.modules["h11"].Connection:
-            return found
-    return None
+    """None unless each layer is the library's own, unchanged. Call it where the client runs.
+
+    It may raise instead if the internals have changed.
+    """
+    found = _sync_connection(response) or _async_connection(response)
+    return found if found and type(found.parser) is sys.modules["h11"].Connection else None
 
 
 def _sync_connection(response: Any) -> Connection | None:

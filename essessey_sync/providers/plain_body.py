@@ -153,9 +153,8 @@ class PlainBody:
     def _receive(self) -> bytes:
         try:
             # A TLS object would go on with a closed descriptor, where its socket raises.
-            raw = (self._recv if _fileno(self._socket) >= 0 else self._socket.recv)(
-                self._read_bytes
-            )
+            recv = self._recv if _fileno(self._socket) >= 0 else self._socket.recv
+            raw = recv(self._read_bytes)
         except _NOTHING_YET:
             return b""
         except ssl.SSLEOFError:
