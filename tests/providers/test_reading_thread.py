@@ -305,7 +305,7 @@ def test_a_stop_frees_the_producer_and_hangs_up(ask):
         assert connection.recv(1) == b""
 
 
-def test_a_signals_exception_takes_the_body_back(ask):
+def test_a_signals_exception_takes_the_body_back(ask, is_async):
     def interrupt(*_):
         raise KeyboardInterrupt
 
@@ -318,7 +318,9 @@ def test_a_signals_exception_takes_the_body_back(ask):
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert is_lent(0)
-    wait_until(lambda: response.is_closed)
+    if is_async:  # Its task closes it, on the loop.
+        wait_until(lambda: response.is_closed)
+    assert response.is_closed
 
 
 def test_a_response_that_another_thread_closes_frees_its_producer(ask, monkeypatch):

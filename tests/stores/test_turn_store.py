@@ -525,20 +525,24 @@ def answer(count):
 
 
 @pytest.mark.parametrize("ending", ["completed", "producer_lost"])
-def test_a_finished_turn_is_repacked_to_under_30_bytes_a_token_and_reads_the_same(store, ending):
-    told = answer(240)  # The memory store would compress a longer one while it is live.
+def test_a_finished_turn_is_repacked_to_under_30_bytes_a_token_and_reads_the_same(
+    store, ending, monkeypatch
+):
+    # Or the memory store would compress a turn of this length while it is live.
+    monkeypatch.setattr("essessey_sync.stores.memory.tables._MAX_PLAIN_EVENTS", 1024)
+    told = answer(600)
     start(store, term=INSTANT)
     write_log(store, [told[n : n + 2] for n in range(0, len(told), 2)])
     finish(store.compact)
-    assert len(stops(store)) > 120
+    assert len(stops(store)) > 300
     end(store, at=len(told)) if ending == "completed" else reap(store)
     before = replay(store)
     assert (before[0][: len(told)], before[1]) == (told, ending)
     finish(store.compact)
     chunks = store.read({"t1": 0})["t1"]
     assert len(chunks) <= 2
-    assert sum(len(chunk.events) for chunk in chunks) < 30 * 240
-    for position in (0, 1, 119, len(told)):
+    assert sum(len(chunk.events) for chunk in chunks) < 30 * 600
+    for position in (0, 1, 299, len(told)):
         assert replay(store, position=position) == (before[0][position:], ending)
     assert not store.compact()
 
